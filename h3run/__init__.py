@@ -1,0 +1,39 @@
+"""Run the H3-World video world model from a keyboard timeline."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from h3run.errors import H3RunError, InputError, RunError
+from h3run.schedule.plan import Plan
+from h3run.schedule.planner import plan
+from h3run.schedule.reading import load_timeline
+from h3run.schedule.timeline import Segment, Timeline
+
+if TYPE_CHECKING:
+    from h3run.experiment.evaluate import evaluate
+    from h3run.record.verify import verify
+    from h3run.runner.runner import Run, Runner
+
+__all__ = [
+    "H3RunError",
+    "InputError",
+    "Plan",
+    "Run",
+    "RunError",
+    "Runner",
+    "Segment",
+    "Timeline",
+    "evaluate",
+    "load_timeline",
+    "plan",
+    "verify",
+]
+
+# Imported on first use, so that planning pays for neither torch nor OpenCV.
+_LAZY = {"Run": "runner.runner", "Runner": "runner.runner", "evaluate": "experiment.evaluate", "verify": "record.verify"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'h3run' has no attribute {name!r}")
+    return getattr(import_module(f"h3run.{_LAZY[name]}"), name)

@@ -1,0 +1,130 @@
+"""Read users' JSON and TOML files into validated models, with errors that name the place."""
+
+import json
+import math
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from h3run import limits
+from h3run.errors import InputError, nearest
+
+Model = TypeVar("Model", bound=BaseModel)
+_MISTAKES_SHOWN = 5
+_TOO_DEEP = f"nested more than {limits.NESTING} levels deep, which is the limit"
+
+
+class Document(BaseModel):
+    """A part of a file that people write: field names in any letter case, and no unknown ones."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, validate_by_name=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _match_field_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        valid = [field.alias or name for name, field in cls.model_fields.items()]
+        matched = {}
+        for written, value in given.items():
+            name = str(written).strip().lower()
+            if name not in valid:
+                raise ValueError(f"unknown field {written!r}; the nearest valid one is {nearest(name, valid)!r}")
+            if name in matched:
+                raise ValueError(f"the field {name!r} is given twice")
+            matched[name] = value
+        return matched
+
+
+@contextmanager
+def errors_in(place: object) -> Iterator[None]:
+    """Put a file's name, or a place in it, before the message of any input error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def validate(model: type[Model], given: object) -> Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        mistakes = [_describe(mistake) for mistake in error.errors()[:_MISTAKES_SHOWN]]
+        if error.error_count() > _MISTAKES_SHOWN:
+            mistakes.append(f"and {error.error_count() - _MISTAKES_SHOWN} more")
+        raise InputError("\n  ".join(mistakes)) from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limits.FILE_BYTES + 1)
+        if len(content) > limits.FILE_BYTES:
+            raise InputError(f"the file is larger than the limit of {limits.FILE_BYTES // 2**20} MiB")
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"byte {error.start} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+
+
+def parse_json(text: str) -> Any:
+    if not text.strip():
+        raise InputError("the file is empty")
+    try:
+        # Objects arrive as tuples of pairs, so that a repeated key is still there to be found.
+        return _checked(json.loads(text, object_pairs_hook=tuple), ())
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"not valid TOML: {error}") from None
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+
+
+def _checked(value: Any, place: tuple[str | int, ...]) -> Any:
+    if len(place) > limits.NESTING:
+        raise InputError(_TOO_DEEP)
+    if isinstance(value, tuple):
+        fields = {}
+        for name, item in value:
+            if name in fields:
+                raise InputError(_at(place, f"the field {name!r} is given twice"))
+            fields[name] = _checked(item, (*place, name))
+        return fields
+    if isinstance(value, list):
+        return [_checked(item, (*place, index)) for index, item in enumerate(value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(_at(place, f"{json.dumps(value)} is not a finite number"))
+    return value
+
+
+def _describe(mistake: Any) -> str:
+    message = mistake["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if mistake["type"] == "missing":
+        message = "is missing"
+    elif mistake["type"] == "model_type":
+        message = "should be an object with named fields"
+    elif mistake["type"] != "value_error" and not isinstance(mistake["input"], list | dict):
+        message += f", not {mistake['input']!r:.60}"
+    return _at(mistake["loc"], message)
+
+
+def _at(place: Sequence[str | int], message: str) -> str:
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
+    return f"{path}: {message}" if path else message

@@ -1,0 +1,21 @@
+"""The errors that h3run raises on purpose. Each message names its cause and can be shown as it is."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class H3RunError(Exception):
+    """Base of every error that h3run raises on purpose."""
+
+
+class InputError(H3RunError, ValueError):
+    """The request cannot be run as given. The command exits 2."""
+
+
+class RunError(H3RunError, RuntimeError):
+    """A valid request failed. The command exits 1."""
+
+
+def nearest(word: str, valid: Iterable[str]) -> str:
+    """The valid name that is most like a mistyped one."""
+    return difflib.get_close_matches(word[:100], list(valid), n=1, cutoff=0)[0]

@@ -1,0 +1,1 @@
+"""Timeline to slots to clauses, with what was lost. Imports no torch."""

@@ -1,0 +1,86 @@
+"""The first frame, from a file as people save it to the image that the model sees."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import ExifTags, Image, ImageOps
+
+from h3run import limits
+from h3run.errors import InputError
+
+Size = tuple[int, int]
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
+_CROP_WORTH_A_NOTE = 0.01
+
+
+def load_first_frame(path: Path, size: Size) -> Image.Image:
+    """Upright RGB, scaled to cover `size` and cropped to its centre."""
+    with _opened(path) as opened:
+        image = _rgb(ImageOps.exif_transpose(opened))
+    if image.size != size:
+        covering = _covering(image.size, size)
+        left, top = (covering[0] - size[0]) // 2, (covering[1] - size[1]) // 2
+        image = image.resize(covering, Image.Resampling.LANCZOS).crop((left, top, left + size[0], top + size[1]))
+    image.info.clear()  # a photo's place and camera must not travel with the video
+    return image
+
+
+def first_frame_notes(path: Path, size: Size) -> list[str]:
+    """What fitting the image to the video removes."""
+    with _opened(path) as image:
+        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        width, height = image.size[::-1] if turned else image.size
+        notes = ["Any transparent parts of the first frame are shown on white."] * image.has_transparency_data
+    covering = _covering((width, height), size)
+    removed = 1 - size[0] * size[1] / (covering[0] * covering[1])
+    if removed >= _CROP_WORTH_A_NOTE:
+        edges = "top and bottom" if covering[1] > size[1] else "left and right"
+        notes.append(
+            f"The first frame is {width}×{height} and the video {size[0]}×{size[1]}: "
+            f"the crop removes {removed:.0%} of it, at the {edges}."
+        )
+    return notes
+
+
+def _covering(image: Size, video: Size) -> Size:
+    scale = max(video[0] / image[0], video[1] / image[1])
+    width, height = round(image[0] * scale), round(image[1] * scale)
+    if width * height > limits.IMAGE_PIXELS:
+        raise InputError(f"the first frame, {image[0]}×{image[1]}, is too narrow a strip to cover the video")
+    return width, height
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = f"first_frame {path} has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit"
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path, formats=_FORMATS) as image,
+        ):
+            if image.width * image.height > limits.IMAGE_PIXELS:
+                raise InputError(too_large)
+            yield image
+    except FileNotFoundError:
+        raise InputError(f"first_frame {path} does not exist") from None
+    except Image.DecompressionBombError:
+        raise InputError(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise InputError(f"first_frame {path} is not an image in one of: {', '.join(_FORMATS)}") from None
+    except (OSError, SyntaxError) as error:
+        raise InputError(f"first_frame {path} cannot be read: {error}") from None
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise OSError("its pixels are floating-point numbers with no known range; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit grey to white.
+        image = image.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,54 @@
+"""Frames, slots and passes: the model's clock."""
+
+import math
+
+FPS = 24
+TRAINED_FRAMES = 124
+TRAINED_SLOTS = 37
+PASS_STRIDE = TRAINED_FRAMES - 1  # a chained pass starts on the last frame of the one before
+ROW_PIXELS = 32  # one row of the sequence covers a square of this side
+
+_GRACE_SECONDS = 0.005
+_SLOT_OFFSETS = (0, 1, 5, 9, 13)
+
+
+def slot_start(slot: int) -> int:
+    """A slot's first frame within its pass. Widths repeat 1, 4, 4, 4, 4."""
+    return 17 * (slot // 5) + _SLOT_OFFSETS[slot % 5]
+
+
+def slot_count(pass_frames: int) -> int:
+    return (pass_frames - 5) // 17 * 5 + 2
+
+
+def valid_frame_counts(frames: int) -> list[int]:
+    """The nearest pass lengths, 17k+5, below and above: just one if `frames` is valid."""
+    return _neighbours(frames, step=17, least=5)
+
+
+def valid_slot_counts(slots: int) -> list[int]:
+    """The nearest slot counts, 5k+2, below and above: just one if `slots` is valid."""
+    return _neighbours(slots, step=5, least=2)
+
+
+def _neighbours(count: int, step: int, least: int) -> list[int]:
+    steps = max(count - least, 0) / step
+    return sorted({least + step * math.floor(steps), least + step * math.ceil(steps)})
+
+
+def either(counts: list[int]) -> str:
+    return " or ".join(map(str, counts))
+
+
+def frame_from(seconds: float) -> int:
+    """The first frame that starts at or after a time. Up to 5 ms late counts as on time."""
+    return math.ceil(round((seconds - _GRACE_SECONDS) * FPS, 6))
+
+
+def frame_around(seconds: float) -> int:
+    """The frame that a time lies in."""
+    return math.floor(round(seconds * FPS, 6))
+
+
+def passes_for(frames: int) -> int:
+    return max(1, math.ceil((frames - 1) / PASS_STRIDE))

@@ -1,0 +1,71 @@
+"""The plan: what the model will be told, and what was lost on the way."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
+
+from h3run.schedule import grid
+from h3run.schedule.timeline import Level, Pooling
+
+Source = Literal["input", "held", "gap"]
+Loss = Literal["conflict", "duration", "ignored", "order", "rollover", "shift"]
+
+
+class Slot(BaseModel):
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
+
+    slot: int
+    """Counted within its pass."""
+    pass_index: int = Field(alias="pass")
+    frames: tuple[int, int]
+    """Counted in the whole video, end excluded."""
+    raw: list[str] | None = None
+    """Each frame's keys, with gaps filled. Only when the input had frames or times."""
+    pooled: str | None = None
+    keys: str | None = None
+    """What is left of `pooled` when opposing keys have cancelled. Both are None for written clauses."""
+    source: Source = "input"
+    clause: str
+    losses: list[Loss] = []
+    shift_frames: int | None = None
+    rollover_seconds: float | None = None
+
+    @property
+    def repeats_join(self) -> bool:
+        """Whether this slot only repeats the last frame of the pass before."""
+        return self.slot == 0 and self.pass_index > 0
+
+    @model_serializer(mode="wrap")
+    def _without_absent_details(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        for detail in ("raw", "shift_frames", "rollover_seconds"):
+            if fields.get(detail) is None:
+                fields.pop(detail, None)
+        return fields
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    level: Level
+    pooling: Pooling | None
+    num_frames: int
+    """Of the whole video."""
+    passes: int
+    pass_frames: int
+    padding_frames: int
+    """Frames after the timeline's end."""
+    clauses: list[str]
+    slots: list[Slot]
+    notes: list[str]
+
+    @property
+    def slots_in_pass(self) -> int:
+        return grid.slot_count(self.pass_frames)
+
+    def clauses_of(self, pass_index: int) -> list[str]:
+        return self.clauses[pass_index * self.slots_in_pass : (pass_index + 1) * self.slots_in_pass]
+
+    def shown_slots(self) -> list[Slot]:
+        """The slots that tile the finished video. The last may reach past its end."""
+        return [slot for slot in self.slots if not slot.repeats_join and slot.frames[0] < self.num_frames]

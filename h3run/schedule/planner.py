@@ -1,0 +1,150 @@
+"""Timeline to plan."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from h3run.errors import InputError
+from h3run.schedule import grid
+from h3run.schedule.keys import NO_KEYS, PRESETS, cancelled_keys, clause_for, clean_keys, format_keys, parse_keys
+from h3run.schedule.length import Length, end_seconds, length_of
+from h3run.schedule.plan import Plan, Slot
+from h3run.schedule.pooling import Pooled, pool_max, pool_snap
+from h3run.schedule.presses import Press, close_rollover, presses_of
+from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_timeline
+from h3run.schedule.spans import Span, spans_of
+from h3run.schedule.timeline import Pooling, Timeline
+
+
+def plan(timeline: TimelineSource, *, strict: bool = False) -> Plan:
+    """What the model will be told. With `strict`, a conflict or an order loss is an error."""
+    loaded = timeline if isinstance(timeline, Timeline) else load_timeline(timeline)
+    with errors_in_timeline(timeline):
+        result = _plan(loaded)
+        if strict:
+            _refuse_lost_input(result)
+    return result
+
+
+def _plan(timeline: Timeline) -> Plan:
+    length = length_of(timeline)
+    pooling = _pooling(timeline)
+    if timeline.clauses is not None:
+        slots = [
+            Slot(slot=index, pass_index=0, frames=(grid.slot_start(index), grid.slot_start(index + 1)), clause=clause)
+            for index, clause in enumerate(timeline.clauses)
+        ]
+    else:
+        slots = _key_slots(timeline, length, pooling)
+    return Plan(
+        level=timeline.level,
+        pooling=pooling,
+        num_frames=length.video_frames,
+        passes=length.passes,
+        pass_frames=length.pass_frames,
+        padding_frames=length.video_frames - length.input_frames,
+        clauses=[slot.clause for slot in slots],
+        slots=slots,
+        notes=[*_padding_notes(timeline, length), *length.notes()],
+    )
+
+
+def _pooling(timeline: Timeline) -> Pooling | None:
+    if timeline.frames:
+        return timeline.pooling or "max"
+    return (timeline.pooling or "snap") if timeline.segments else None
+
+
+def _keeps_last_state(timeline: Timeline, length: Length) -> bool:
+    """Whether "5 seconds" means "to the end": the video is only part of a slot longer."""
+    in_seconds = bool(timeline.segments) and timeline.unit == "seconds"
+    return in_seconds and _pooling(timeline) == "snap" and length.input_frames >= length.slot_starts()[-2]
+
+
+def _padding_notes(timeline: Timeline, length: Length) -> list[str]:
+    padding = length.video_frames - length.input_frames
+    if not padding:
+        return []
+    filling = "its last state is kept" if _keeps_last_state(timeline, length) else "the man stands still"
+    return [
+        f"The timeline ends at {length.input_frames / grid.FPS:.2f} s (frame {length.input_frames}) and the video "
+        f"has {length.video_frames} frames: {filling} for the {padding} frames of padding."
+    ]
+
+
+def _key_slots(timeline: Timeline, length: Length, pooling: Pooling | None) -> list[Slot]:
+    starts = length.slot_starts()
+    if timeline.preset:
+        keys = parse_keys(PRESETS[timeline.preset])
+        return list(_slots([Pooled(keys, "input") for _ in starts[1:]], length, None))
+
+    presses = presses_of(timeline)
+    asked = _padded_spans(presses, timeline, length)
+    if timeline.slots or (timeline.segments and timeline.unit == "slots"):
+        return list(_slots(pool_max(asked, starts), length, None))
+    if pooling == "max":
+        pooled = pool_max(asked, starts)
+    else:
+        closed, rollovers = close_rollover(presses)
+        pooled = pool_snap(_padded_spans(closed, timeline, length), rollovers, starts, length.video_frames)
+    return list(_slots(pooled, length, _frame_keys(asked)))
+
+
+def _padded_spans(presses: Sequence[Press], timeline: Timeline, length: Length) -> list[Span]:
+    spans = spans_of(presses, end_seconds(timeline), hold=timeline.gaps == "hold")
+    last, end = spans[-1] if spans else Span(0, 0, NO_KEYS, "gap"), length.slot_starts()[-1]
+    if last.end >= end:
+        return spans
+    if last.end >= length.video_frames or _keeps_last_state(timeline, length):
+        return [*spans, replace(last, start=last.end, end=end, source="gap" if last.source == "gap" else "held")]
+    return [*spans, Span(last.end, end, NO_KEYS, "gap", last.place)]
+
+
+def _frame_keys(spans: Sequence[Span]) -> list[str]:
+    frames = [NO_KEYS] * spans[-1].end
+    for span in spans:
+        shared = frames[span.start]
+        frames[span.start : span.end] = [span.keys] * (span.end - span.start)
+        frames[span.start] |= shared
+    return [format_keys(keys) for keys in frames]
+
+
+def _slots(states: Sequence[Pooled], length: Length, frame_keys: list[str] | None) -> Iterator[Slot]:
+    def slot(pass_index: int, index: int, start: int, end: int, state: Pooled, losses: bool = True) -> Slot:
+        cleaned, found = clean_keys(state.keys), set(state.losses)
+        if cancelled_keys(state.keys):
+            found.add("conflict")
+        if "F" in state.keys - cleaned:
+            found.add("ignored")
+        return Slot(
+            slot=index,
+            pass_index=pass_index,
+            frames=(start, end),
+            raw=frame_keys and frame_keys[start:end],
+            pooled=format_keys(state.keys),
+            keys=format_keys(cleaned),
+            source=state.source,
+            clause=clause_for(cleaned),
+            losses=sorted(found) if losses else [],
+            shift_frames=state.shift_frames if losses else None,
+            rollover_seconds=state.rollover_seconds if losses else None,
+        )
+
+    new_slots_in_pass = grid.slot_count(length.pass_frames) - 1
+    yield slot(0, 0, 0, 1, states[0])
+    for position, (start, end) in enumerate(pairwise(length.slot_starts()[1:])):
+        pass_index, index = divmod(position, new_slots_in_pass)
+        if pass_index and not index:
+            yield slot(pass_index, 0, start - 1, start, states[position], losses=False)
+        yield slot(pass_index, index + 1, start, end, states[position + 1])
+
+
+def _refuse_lost_input(result: Plan) -> None:
+    lossy = [slot for slot in result.slots if {"conflict", "order"} & set(slot.losses)]
+    if lossy:
+        first = lossy[0]
+        kinds = " and ".join(loss for loss in first.losses if loss in ("conflict", "order"))
+        raise InputError(
+            f"strict: input is lost in {len(lossy)} of {len(result.slots)} slots. The first is slot {first.slot} at "
+            f"{first.frames[0] / grid.FPS:.2f} s ({kinds}), where {first.pooled} becomes {first.clause!r}"
+        )

@@ -1,0 +1,48 @@
+"""From a path, a dict or a `Timeline`, and any overrides, to a checked `Timeline`."""
+
+import shlex
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from h3run.documents import errors_in, validate
+from h3run.errors import InputError
+from h3run.schedule.convert import read_any_format
+from h3run.schedule.timeline import LEVELS, Timeline
+
+TimelineSource = Timeline | Mapping[str, Any] | str | PathLike[str]
+
+
+def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
+    """Overrides that are not None replace the timeline's fields; `preset` replaces its actions."""
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    with errors_in_timeline(source):
+        if isinstance(source, Timeline):
+            fields = source.model_dump(exclude_none=True)
+        else:
+            fields = source if isinstance(source, Mapping) else _read_fields(Path(source))
+        replaced = {*overrides, *(LEVELS if "preset" in overrides else ())}
+        if "num_frames" in overrides:
+            replaced.add("duration")
+        kept = {name: value for name, value in fields.items() if str(name).strip().lower() not in replaced}
+        timeline = validate(Timeline, kept | overrides)
+    if timeline.first_frame is None:
+        return timeline
+    in_file = isinstance(source, str | PathLike) and "first_frame" not in overrides
+    folder = Path(source).parent if in_file else Path()  # type: ignore[arg-type]
+    return timeline.model_copy(update={"first_frame": folder / timeline.first_frame.expanduser()})
+
+
+def errors_in_timeline(source: TimelineSource) -> AbstractContextManager[None]:
+    return errors_in(source) if isinstance(source, str | PathLike) else nullcontext()
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    foreign, fields = read_any_format(path)
+    if foreign:
+        raise InputError(f"this file is in {foreign} format. Convert it first: h3run convert {shlex.quote(str(path))}")
+    if not isinstance(fields, dict):
+        raise InputError('a timeline is a JSON object, such as {"preset": "forward"}')
+    return fields

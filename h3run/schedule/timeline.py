@@ -1,0 +1,174 @@
+"""The timeline format."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from h3run import limits
+from h3run.documents import Document
+from h3run.errors import nearest
+from h3run.schedule import grid
+from h3run.schedule.keys import PRESETS, format_keys, parse_keys, preset_name
+
+Level = Literal["preset", "segments", "frames", "slots", "clauses"]
+Unit = Literal["seconds", "frames", "slots"]
+Pooling = Literal["snap", "max"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+
+def _canonical_keys(written: Any) -> str:
+    parts = written if isinstance(written, list | tuple) else [written]
+    if not all(isinstance(part, str) for part in parts):
+        raise ValueError(f'a key state is text such as "W+J" or a list such as ["W", "J"], not {written!r:.60}')
+    return format_keys(frozenset().union(*map(parse_keys, parts)))
+
+
+def _canonical_preset(written: str) -> str:
+    if name := preset_name(written):
+        return name
+    raise ValueError(f"unknown preset {written!r:.60}; the nearest valid one is {nearest(written.lower(), PRESETS)!r}")
+
+
+def _not_a_truth_value(written: Any) -> Any:
+    if isinstance(written, bool):
+        raise ValueError(f"should be a number, not {str(written).lower()}")
+    return written
+
+
+def _valid_pass_length(frames: int) -> int:
+    if frames > limits.PASS_FRAMES:
+        raise ValueError(
+            f"one pass is limited to {limits.PASS_FRAMES} frames, not {frames}. "
+            "Leave num_frames out, and a long timeline is chained from 124-frame passes"
+        )
+    if (valid := grid.valid_frame_counts(frames)) != [frames]:
+        raise ValueError(f"a pass has 17k+5 frames, not {frames}; the nearest valid length is {grid.either(valid)}")
+    return frames
+
+
+def _whole_rows(pixels: int) -> int:
+    if spare := pixels % grid.ROW_PIXELS:
+        valid = [side for side in (pixels - spare, pixels - spare + grid.ROW_PIXELS) if side]
+        raise ValueError(f"{pixels} is not a multiple of {grid.ROW_PIXELS}; use {grid.either(valid)}")
+    return pixels
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("is empty")
+    return text
+
+
+_NUMBER = BeforeValidator(_not_a_truth_value)
+_ANY_CASE = BeforeValidator(lambda written: written.strip().lower() if isinstance(written, str) else written)
+Keys = Annotated[str, BeforeValidator(_canonical_keys, json_schema_input_type=str | list[str])]
+Preset = Annotated[str, AfterValidator(_canonical_preset), Field(examples=list(PRESETS))]
+Clause = Annotated[str, Field(max_length=limits.CLAUSE_CHARACTERS), AfterValidator(_not_blank)]
+Time = Annotated[float, Field(ge=0), _NUMBER]
+Side = Annotated[int, Field(gt=0, le=limits.VIDEO_SIDE), _NUMBER, AfterValidator(_whole_rows)]
+Steps = Annotated[int, Field(ge=1, le=limits.STEPS), _NUMBER]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), _NUMBER]
+
+
+class Segment(Document):
+    """Keys held from `start` up to, but not including, `end`."""
+
+    start: Time
+    end: Time
+    keys: Keys
+    """"W", "W+J+F", ["W", "J"] or preset names. "" is an explicit stop."""
+
+    @model_validator(mode="after")
+    def _runs_forward(self) -> Self:
+        if self.end <= self.start:
+            raise ValueError(f"end ({self.end:g}) must come after start ({self.start:g})")
+        return self
+
+
+class Defaults(Document):
+    """What a timeline gets if it does not say. A model folder can bring its own."""
+
+    width: Side = 832
+    height: Side = 480
+    steps: Steps = 50
+
+
+class Timeline(Document):
+    """What to generate. The actions come at exactly one level: preset, segments, frames, slots or clauses."""
+
+    json_schema: Annotated[str | None, Field(alias="$schema", exclude=True)] = None
+    """For editors only."""
+    prompt: Annotated[str, Field(max_length=limits.PROMPT_CHARACTERS), AfterValidator(_not_blank)] | None = None
+    """The scene, in words. Needed to generate."""
+    first_frame: Path | None = None
+    """An image, relative to the timeline's file. Needed to generate."""
+    seed: Seed = 0
+    steps: Steps | None = None
+    """Model evaluations: 50 unless the model has its own default."""
+    cfg_scale: Annotated[float, _NUMBER] = 1.0
+    """Guidance. Any value but 1 doubles the work."""
+    width: Side | None = None
+    """A multiple of 32: 832 unless the model has its own default."""
+    height: Side | None = None
+    """A multiple of 32: 480 unless the model has its own default."""
+    num_frames: Annotated[int, _NUMBER, AfterValidator(_valid_pass_length)] | None = None
+    """One pass of exactly this many frames, 17k+5."""
+    duration: Annotated[float, Field(gt=0, le=limits.VIDEO_SECONDS), _NUMBER] | None = None
+    """Seconds to hold a preset for."""
+    unit: Annotated[Unit, _ANY_CASE] | None = None
+    """What the segments' start and end count."""
+    fps: Annotated[float, Field(gt=0, le=limits.FPS), _NUMBER] = grid.FPS
+    """The rate that the input's frame numbers count in. The video is always 24."""
+    gaps: Annotated[Literal["still", "hold"], _ANY_CASE] = "still"
+    """What time with no input means."""
+    pooling: Annotated[Pooling, _ANY_CASE] | None = None
+    """How frames become slots: snap for segments and max for frames, unless given."""
+
+    preset: Preset | None = None
+    """One key state for the whole video."""
+    segments: Annotated[list[Segment], Field(max_length=limits.SEGMENTS)] | None = None
+    """In any order. Where they overlap, their keys add up."""
+    frames: list[Keys | None] | None = None
+    """A key state for each frame. null is no input."""
+    slots: list[Keys | None] | None = None
+    """A key state for each slot, 5k+2 of them. null is no input."""
+    clauses: list[Clause] | None = None
+    """A sentence for each slot, 5k+2 of them, passed as written. [] means no action rows and no mask."""
+
+    @property
+    def level(self) -> Level:
+        return next(level for level in LEVELS if getattr(self, level) is not None)
+
+    def size(self, defaults: Defaults) -> tuple[int, int]:
+        return self.width or defaults.width, self.height or defaults.height
+
+    @model_validator(mode="after")
+    def _has_one_level(self) -> Self:
+        given = [level for level in LEVELS if getattr(self, level) is not None]
+        if not given:
+            raise ValueError(f"the timeline has no actions: give one of {', '.join(LEVELS)}")
+        if len(given) > 1:
+            raise ValueError(f"the actions must come at one level, but {' and '.join(given)} are given")
+        if self.level != "clauses" and not getattr(self, self.level):
+            raise ValueError(f'{self.level} is empty; for a video with no movement, use "preset": "still"')
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.duration is not None and self.preset is None:
+            raise ValueError(f"duration goes with a preset; {self.level} set their own length")
+        if self.duration is not None and self.num_frames is not None:
+            raise ValueError("give duration or num_frames, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _segments_fit_their_unit(self) -> Self:
+        if self.segments and self.unit is None:
+            raise ValueError('segments need a unit: add "unit": "seconds", "frames" or "slots"')
+        for index, segment in enumerate(self.segments or []):
+            if self.unit != "seconds" and (segment.start % 1 or segment.end % 1):
+                raise ValueError(
+                    f"segments[{index}]: {self.unit} are whole numbers, not {segment.start:g} to {segment.end:g}"
+                )
+        return self
