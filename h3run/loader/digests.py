@@ -1,0 +1,78 @@
+"""Hash weight files in parallel, and remember the results so that 140 GB is not read for every run."""
+
+import hashlib
+import re
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from threading import Event
+
+from h3run.errors import RunError
+from h3run.files import json_sha256, write_whole
+from h3run.progress import Progress
+from h3run.resources import cache_folder
+
+_CHUNK_BYTES = 8 * 2**20
+_THREADS = 16
+_SETTLED_NS = 2 * 10**9  # a file this fresh could change again without its times changing
+
+
+def signature(path: Path) -> tuple[str, int, int, int, int]:
+    """Changes whenever the file's content could have."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def sha256_of_files(paths: Sequence[Path], progress: Progress, afresh: bool = False) -> dict[Path, str]:
+    digests = {path: digest for path in paths if not afresh and (digest := _remembered(path))}
+    bytes_read = {path: 0 for path in paths if path not in digests}
+    total = sum(path.stat().st_size for path in bytes_read)
+    stop = Event()
+
+    def hash_file(path: Path) -> None:
+        started, before, digest = time.time_ns(), signature(path), hashlib.sha256()
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                if stop.is_set():
+                    return
+                digest.update(chunk)
+                bytes_read[path] += len(chunk)
+        if signature(path) != before:
+            raise RunError(f"{path} changed while it was being hashed")
+        digests[path] = digest.hexdigest()
+        if started - before[-1] > _SETTLED_NS:
+            with suppress(OSError):  # a read-only cache costs time, not the run
+                write_whole(_memo(before), digests[path])
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            tasks = [pool.submit(hash_file, path) for path in bytes_read]
+            while tasks and wait(tasks, timeout=0.2).not_done:
+                progress("hash weights", sum(bytes_read.values()), total)
+        finally:
+            stop.set()
+    for task in tasks:
+        task.result()
+    if tasks:
+        progress("hash weights", total, total)
+    return digests
+
+
+def git_blob_sha1(path: Path) -> str:
+    """How the Hub names a small file's content."""
+    content = path.read_bytes()
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+def _memo(file_signature: object) -> Path:
+    return cache_folder() / "digests" / json_sha256(file_signature)
+
+
+def _remembered(path: Path) -> str | None:
+    try:
+        digest = _memo(signature(path)).read_text(encoding="ascii")
+    except (OSError, ValueError):
+        return None
+    return digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None

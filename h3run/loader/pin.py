@@ -1,0 +1,31 @@
+"""The pin: the code, base model, LoRA and patch that make H3-World. Imports no torch."""
+
+from functools import cache
+
+from pydantic import BaseModel
+
+from h3run.resources import read_config
+
+
+class Repository(BaseModel, frozen=True):
+    repo: str
+    revision: str
+
+
+class PinnedLora(Repository, frozen=True):
+    file: str
+    size: int
+    sha256: str
+
+
+class Pin(BaseModel, frozen=True):
+    upstream_commit: str
+    diffsynth_commit: str
+    patch_sha256: str
+    base: Repository
+    lora: PinnedLora
+
+
+@cache
+def load_pin() -> Pin:
+    return Pin.model_validate(read_config("pin"))

@@ -1,0 +1,37 @@
+"""Profiles: how much exactness to trade for speed. Imports no torch."""
+
+from pydantic import BaseModel
+
+from h3run.errors import InputError
+from h3run.resources import read_config
+
+DEFAULT_PROFILE = "exact"
+
+
+class Stride(BaseModel, frozen=True):
+    until: float
+    every: int
+
+
+class Profile(BaseModel, frozen=True):
+    name: str
+    fp8: bool = False
+    full_precision_ends: float = 0.0
+    evaluate: tuple[Stride, ...] = (Stride(until=1.0, every=1),)
+
+    def fp8_blocks(self, blocks: int) -> range:
+        ends = round(self.full_precision_ends * blocks)
+        return range(ends, blocks - ends) if self.fp8 else range(0)
+
+    def evaluated_steps(self, steps: int) -> list[int]:
+        def stride(step: int) -> int:
+            return next(stride.every for stride in self.evaluate if step / steps < stride.until)
+
+        return [step for step in range(steps) if step % stride(step) == 0]
+
+
+def load_profile(name: str) -> Profile:
+    profiles = read_config("profiles")
+    if name not in profiles:
+        raise InputError(f"unknown profile {name!r}; choose one of: {', '.join(profiles)}")
+    return Profile(name=name, **profiles[name])

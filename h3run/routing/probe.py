@@ -1,0 +1,105 @@
+"""Watch the attention that is about to run, and refuse unless it reads what the route table allows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from h3run.errors import RunError
+from h3run.routing.attention import Routes
+from h3run.routing.layout import Layout
+from h3run.routing.patch import Rules
+from h3run.routing.processor import RoutedProcessor, refine
+
+SHARE_TOLERANCE = 0.03
+_STATIC_NAMES = ("the head", "the first frame", "the audio")
+
+
+@dataclass(frozen=True)
+class Probed:
+    kernels: list[str]
+    blocks: int
+    refiner: str
+    largest_forbidden_read: float
+    largest_share_error: float
+
+
+def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules) -> Probed:
+    """`routes` is what the blocks will be given. What they should do is worked out apart, from `layout` and `rules`."""
+    processors = [block.attn.processor for block in transformer.transformer_blocks]
+    if missed := [index for index, processor in enumerate(processors) if not isinstance(processor, RoutedProcessor)]:
+        raise _refusal(f"block {missed[0]} does not have the patch's attention processor")
+    if routes is not None and len(routes.row_groups) != layout.rows:
+        raise _refusal(f"the mask was made for {len(routes.row_groups)} rows, and this pass has {layout.rows}")
+
+    distinct = list(dict.fromkeys(processors))
+    like = transformer.context_embedder.weight
+    heads, dim = transformer.config.num_attention_heads, transformer.config.attention_head_dim
+    zeros = like.new_zeros(layout.rows, heads, dim)
+    errors = [_read_errors(processor, routes, layout, rules, zeros) for processor in distinct]
+
+    refiner = _watch_refiner(transformer, layout, rules)
+    if layout.clause_rows and refiner != rules.refiner:
+        raise _refusal(f"the refiner should run its texts {rules.refiner}, but ran them {refiner}")
+    return Probed(
+        kernels=[processor.kernel for processor in distinct],
+        blocks=len(processors),
+        refiner=refiner,
+        largest_forbidden_read=max(forbidden for forbidden, _ in errors),
+        largest_share_error=max(share for _, share in errors),
+    )
+
+
+def _read_errors(
+    processor: RoutedProcessor, routes: Routes | None, layout: Layout, rules: Rules, zeros: Tensor
+) -> tuple[float, float]:
+    """With q = k = 0 each row averages the values that it reads, so one-hot values show each group's share."""
+    device, groups, width = zeros.device, len(layout.groups), zeros[0].numel()
+    readable = torch.from_numpy(layout.allowed(rules.reads) * layout.group_sizes).to(device)
+    shares = readable / readable.sum(1, keepdim=True)  # [reader group, key group]
+    row_groups = torch.from_numpy(layout.engine_groups()).to(device)
+
+    largest_forbidden = largest_error = 0.0
+    for first in range(0, groups, width):
+        watched = (first + torch.arange(width, device=device)) % groups  # the key group that each channel shows
+        values = (row_groups[:, None] == watched).to(zeros.dtype).view_as(zeros)
+        seen = processor.attend(zeros, zeros, values, routes).flatten(1).split(layout.group_sizes)
+        extremes = torch.stack([torch.stack(rows.aminmax(dim=0)) for rows in seen], 1).float()
+        expected = shares[:, watched]
+        off = (extremes - expected).abs().amax(0)  # [reader group, channel]
+        forbidden, error = off.where(expected == 0, 0), (off / expected).where(expected > 0, 0)
+        if len(wrong := (~((forbidden == 0) & (error <= SHARE_TOLERANCE))).nonzero()):
+            reader, channel = wrong[0].tolist()
+            low, high = extremes[:, reader, channel].tolist()
+            raise _refusal(
+                f"{_name(layout, reader)} should give {_name(layout, int(watched[channel]))} "
+                f"{expected[reader, channel]:.3%} of its attention, but its rows give {low:.3%} to {high:.3%}"
+            )
+        largest_forbidden = max(largest_forbidden, float(forbidden.max()))
+        largest_error = max(largest_error, float(error.max()))
+    return largest_forbidden, largest_error
+
+
+def _watch_refiner(transformer: Any, layout: Layout, rules: Rules) -> str:
+    """Put a NaN in every second text, and see how far it spreads."""
+    embedder = transformer.context_embedder
+    lengths = (layout.head_rows, *layout.clause_rows)
+    texts = {}
+    for index, rows in enumerate(lengths):
+        texts[rows, index % 2] = embedder.weight.new_ones(rows, embedder.in_features)
+        texts[rows, index % 2][0] = torch.nan if index % 2 == 0 else 1
+    refined = refine(transformer, [texts[rows, index % 2] for index, rows in enumerate(lengths)], rules)
+    reached = torch.cat(refined).isnan().any(1).cpu()
+    if reached.equal(torch.tensor([index % 2 == 0 for index, rows in enumerate(lengths) for _ in range(rows)])):
+        return "apart"
+    return "together" if reached.all() else "in some other way"
+
+
+def _name(layout: Layout, index: int) -> str:
+    kind, slot = layout.groups[index]
+    return _STATIC_NAMES[index] if kind == "static" else f"clause {slot}" if kind == "clause" else f"video slot {slot}"
+
+
+def _refusal(finding: str) -> RunError:
+    return RunError(f"the routing probe failed, so the video would not be H3-World's: {finding}")

@@ -1,0 +1,61 @@
+"""The patch, applied to diffusers' transformer: its attention processor, and the split refiner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from h3run.routing.attention import Routes, kernel_for, plain_attention
+from h3run.routing.kernels import MASKED
+from h3run.routing.patch import Rules
+
+Rotary = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class RoutedProcessor:
+    """Holds no layout: that comes with each call. Needs q, k and v fused as `to_qkv`."""
+
+    kernel: str
+
+    def __call__(
+        self, attn: Any, hidden_states: Tensor, rotary_emb: Rotary | None = None, attention_mask: Routes | None = None
+    ) -> Tensor:
+        q, k, v = attn.to_qkv(hidden_states[0]).unflatten(-1, (3, -1, attn.head_dim)).unbind(1)  # [rows, heads, dim]
+        q, k = attn.norm_q(q), attn.norm_k(k)
+        if rotary_emb is not None:
+            q, k = _rotate(q, *rotary_emb), _rotate(k, *rotary_emb)
+        return attn.to_out[0](self.attend(q, k, v, attention_mask).flatten(1))[None]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, routes: Routes | None) -> Tensor:
+        """The refiner's blocks have no routes: they are kept apart by what they are given."""
+        return plain_attention(q, k, v) if routes is None else routes.attend(q, k, v, self.kernel)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1] // 2
+    cos, sin = cos[:, None, :half].to(x.dtype), sin[:, None, :half].to(x.dtype)
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def apply_patch(transformer: Any, rules: Rules, dense_kernels: Sequence[str]) -> None:
+    """`dense_kernels` names, for each block, the kernel to use if the route table allows one."""
+    processors = dict.fromkeys(transformer.attn_processors, RoutedProcessor(MASKED))
+    for index, kernel in enumerate(dense_kernels):
+        processors[f"transformer_blocks.{index}.attn.processor"] = RoutedProcessor(kernel_for(rules.reads, kernel))
+    transformer.set_attn_processor(processors)
+
+
+def refine(transformer: Any, texts: Sequence[Tensor], rules: Rules) -> list[Tensor]:
+    """The head's and clauses' embeddings, each [rows, text dim], as rows of the sequence."""
+
+    def refined(text: Tensor) -> Tensor:
+        return transformer.token_refiner(transformer.context_embedder(text[None]))[0]
+
+    if rules.refiner == "together":
+        return list(refined(torch.cat(list(texts))).split([len(text) for text in texts]))
+    distinct = {text: refined(text) for text in dict.fromkeys(texts)}  # tensors hash by identity
+    return [distinct[text] for text in texts]

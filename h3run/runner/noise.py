@@ -1,0 +1,29 @@
+"""Upstream's noise for a seed. It drew bf16 normals with torch 2.10; other releases draw others, so they are computed."""
+
+import hashlib
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upstream_noise(seed: int, shape: tuple[int, ...]) -> Tensor:
+    """Box-Muller over the Mersenne Twister's low bytes, rounding to bf16 where torch did. Returned as float32."""
+    outputs = np.random.RandomState(seed & 0xFFFFFFFF).randint(2**32, size=math.prod(shape), dtype=np.uint32)
+    radial, angular = torch.from_numpy((outputs & 0xFF).astype(np.float32) / 256).view(-1, 2, 8).unbind(1)
+    radius = _bf16(_bf16(-2 * _bf16(_bf16(1 - radial).log())).sqrt())
+    angle = _bf16(2 * math.pi * angular)
+    pairs = torch.stack([radius * _bf16(angle.cos()), radius * _bf16(angle.sin())], 1)
+    return (_bf16(pairs) + 0.0).view(shape)  # adding 0.0 turns -0 into +0
+
+
+def pass_seed(seed: int, pass_index: int) -> int:
+    """The first pass has the run's seed. Later ones are hashed, so that neighbouring seeds share no pass."""
+    if pass_index == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(f"{seed}:{pass_index}".encode()).digest()[:4], "big")
+
+
+def _bf16(values: Tensor) -> Tensor:
+    return values.bfloat16().float()

@@ -1,0 +1,73 @@
+"""The transformer's forward pass over diffusers' blocks, with all that is the same at every step done once."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from h3run.routing.attention import Routes
+from h3run.routing.layout import Layout
+from h3run.routing.patch import Rules
+from h3run.routing.processor import refine
+from h3run.runner.modulation import AUDIO_TIME, FIRST_FRAME_LINE, VIDEO_TIME
+
+
+class Latents(NamedTuple):
+    video: Tensor  # [1, channels, slots, height, width]
+    audio: Tensor  # [2, channels, steps]
+
+
+def video_rows(latents: Tensor) -> Tensor:
+    """[1, channels, slots, height, width] to [(slot, y, x), (channel, 2, 2)]"""
+    _, channels, slots, height, width = latents.shape
+    patches = latents.reshape(channels, slots, height // 2, 2, width // 2, 2)
+    return patches.permute(1, 2, 4, 0, 3, 5).reshape(-1, channels * 4)
+
+
+def _video_latents(rows: Tensor, shape: torch.Size) -> Tensor:
+    _, channels, slots, height, width = shape
+    return rows.view(slots, height // 2, width // 2, channels, 2, 2).permute(3, 0, 1, 4, 2, 5).reshape(shape)
+
+
+class Branch:
+    """One guidance branch of one pass. Its rows are head | first frame | audio | video | clauses."""
+
+    def __init__(
+        self, transformer: Any, layout: Layout, texts: Sequence[Tensor], first_frame: Tensor, rules: Rules
+    ) -> None:
+        self.transformer, self.layout = transformer, layout
+        device, order = first_frame.device, layout.engine_order()
+        self.routes = Routes(layout, rules.reads, device)
+
+        head, *self._clauses = refine(transformer, texts, rules)
+        self._before = [head, transformer.proj_in(video_rows(first_frame)).to(head.dtype)]
+        self._rotary = transformer.rope(torch.from_numpy(layout.positions(rules)[order]).to(device))
+
+        lines = torch.from_numpy(layout.tags()[order])
+        lines[layout.head_rows : layout.head_rows + layout.slot_rows] = FIRST_FRAME_LINE
+        self._lines = lines.to(device)
+        counts = torch.tensor([layout.audio_rows, layout.slots * layout.slot_rows])
+        self._output_times = torch.tensor([AUDIO_TIME, VIDEO_TIME]).repeat_interleave(counts).to(device)
+        for per_row in (*self._rotary, self._lines):
+            torch._dynamo.maybe_mark_dynamic(per_row, 0)
+
+    def velocity(self, latents: Latents, blocks: Iterable[nn.Module], tables: Tensor, embedded_times: Tensor) -> Latents:
+        """`tables` [blocks, lines, 6 · hidden] and `embedded_times` [3, dim] are this step's."""
+        transformer, layout = self.transformer, self.layout
+        dtype = self._before[0].dtype
+        audio = transformer.audio_proj_in(latents.audio.transpose(1, 2).flatten(0, 1)).to(dtype)
+        video = transformer.proj_in(video_rows(latents.video)).to(dtype)
+        hidden = torch.cat([*self._before, audio, video, *self._clauses])[None]  # [1, rows, hidden]
+
+        for block, table in zip(blocks, tables, strict=True):
+            torch._dynamo.maybe_mark_dynamic(hidden, 1)
+            hidden = block(hidden, table, self._lines, self._rotary, self.routes)
+
+        generated = hidden[0, layout.static_rows - layout.audio_rows : layout.dense_rows]
+        generated = transformer.norm_out(generated, embedded_times, self._output_times).float()
+        audio = transformer.audio_proj_out(generated[: layout.audio_rows])
+        video = transformer.proj_out(generated[layout.audio_rows :])
+        return Latents(
+            _video_latents(video, latents.video.shape), audio.unflatten(0, (len(latents.audio), -1)).transpose(1, 2)
+        )
