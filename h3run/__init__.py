@@ -30,7 +30,12 @@ __all__ = [
 ]
 
 # Imported on first use, so that planning pays for neither torch nor OpenCV.
-_LAZY = {"Run": "runner.runner", "Runner": "runner.runner", "evaluate": "experiment.evaluate", "verify": "record.verify"}
+_LAZY = {
+    "Run": "runner.runner",
+    "Runner": "runner.runner",
+    "evaluate": "experiment.evaluate",
+    "verify": "record.verify",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Where the shipped data and the caches are."""
 
 import os
+import shutil
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -34,3 +35,12 @@ def cache_folder() -> Path:
     from huggingface_hub.constants import HF_HOME
 
     return Path(os.environ.get("H3RUN_CACHE") or Path(HF_HOME) / "h3run")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
+def free_disk_bytes(path: Path) -> int:
+    """On the disk where `path` is, or would be."""
+    return shutil.disk_usage(nearest_existing(path)).free

@@ -1,5 +1,6 @@
 """The model's parts built empty from their configs, and checked against the tensors that will fill them."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class Blueprint:
         configs = {part: read_json(folder / part / "config.json") for part in WEIGHTED}
         text_config = Qwen3VLConfig.from_dict(configs["text_encoder"])
         text_config.text_config.num_hidden_layers = 1
-        with init_empty_weights():
+        with init_empty_weights(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             self.transformer = MiniMaxH3Transformer3DModel.from_config(configs["transformer"])
             self.vae = AutoencoderKLMiniMaxH3.from_config(configs["vae"])
             self.audio_vae = AutoencoderKLMiniMaxH3Audio.from_config(configs["audio_vae"])

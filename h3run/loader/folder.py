@@ -25,6 +25,7 @@ CONFIG_FILES = {
 }
 
 _READ_SUFFIXES = (".json", ".txt", ".safetensors")
+_WIDEST_SMALL_MODEL = 2048
 _INDEX_SUFFIX = ".safetensors.index.json"
 
 
@@ -60,6 +61,16 @@ def read_card(model: str | Path | None) -> Card:
         return Card()
     with errors_in(path):
         return validate(Card, parse_toml(read_text(path)))
+
+
+def is_full_size(model: str | Path | None) -> bool:
+    """Whether a model is of the real one's order, judged by its transformer's width."""
+    if model is None:
+        return True
+    return (
+        read_json(own_folder(model) / "transformer/config.json").get("hidden_size", _WIDEST_SMALL_MODEL + 1)
+        > _WIDEST_SMALL_MODEL
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

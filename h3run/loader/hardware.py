@@ -1,7 +1,8 @@
 """The device, the precision that it runs in, and the memory that is free."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,12 @@ class Hardware:
         if self.is_cuda:
             return torch.cuda.get_device_name(self.device)
         return f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """No gradients, and this card as the one that streams and kernels use."""
+        with torch.no_grad(), torch.cuda.device(self.device) if self.is_cuda else nullcontext():
+            yield
 
     def synchronize(self) -> None:
         if self.is_cuda:

@@ -62,6 +62,8 @@ def listing(repository: Repository) -> Listing:
 def fetch(repository: Repository, name: str, again: bool = False) -> Path:
     """A file's place in the cache. It is downloaded if it is not there, or if asked for `again`."""
     with _advice(repository):
+        if again:  # a cache that was copied has files, not links, and the client would leave those as they are
+            (snapshot_folder(repository) / name).unlink(missing_ok=True)
         path = huggingface_hub.hf_hub_download(
             repository.repo, name, revision=repository.revision, force_download=again
         )

@@ -43,7 +43,9 @@ class Lora:
             self._layers[ours] = theirs
             self.rank = max(self.rank, down[0])
         if unplaced:
-            raise InputError(f"the LoRA's tensor {min(unplaced)} has no layer in this model ({len(unplaced)} have none)")
+            raise InputError(
+                f"the LoRA's tensor {min(unplaced)} has no layer in this model ({len(unplaced)} have none)"
+            )
         if not self._layers:
             raise InputError("the LoRA file has no tensors")
 

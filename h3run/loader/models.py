@@ -74,7 +74,9 @@ def load_models(
     progress("load model", 0, parts)
 
     head_dim = transformer.config.attention_head_dim
-    apply_patch(transformer, rules, [choose_kernel(device, dtype, head_dim, i in fp8_blocks) for i in range(len(blocks))])
+    apply_patch(
+        transformer, rules, [choose_kernel(device, dtype, head_dim, i in fp8_blocks) for i in range(len(blocks))]
+    )
     for name, part in transformer.named_children():
         if part is not blocks:
             fill(part, source, device, dtype, f"{name}.", transformer._keep_in_fp32_modules)

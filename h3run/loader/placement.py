@@ -41,7 +41,9 @@ def choose_placement(
     blocks = len(footprint.blocks)
     if resident_blocks is not None and not 0 <= resident_blocks <= blocks:
         raise InputError(f"--resident-blocks must be from 0 to this model's {blocks}, not {resident_blocks}")
-    counts = [resident_blocks] if resident_blocks is not None else [blocks] if free_gpu is None else range(blocks, -1, -1)
+    counts = (
+        [resident_blocks] if resident_blocks is not None else [blocks] if free_gpu is None else range(blocks, -1, -1)
+    )
 
     needs = []
     for resident in counts:
@@ -54,9 +56,10 @@ def choose_placement(
             break
     else:
         raise RunError(
-            f"too little GPU memory: {rows:,} rows need {min(needs) / GIB:.1f} GiB, and {(free_gpu or 0) / GIB:.1f} GiB "
-            "is free. Stop other programs on the card, or ask for fewer frames or pixels"
-            + ", or fewer --resident-blocks" * bool(resident_blocks)
+            f"too little GPU memory: {rows:,} rows need {min(needs) / GIB:.1f} GiB, and {(free_gpu or 0) / GIB:.1f} "
+            "GiB is free. Stop other programs on the card, or ask for fewer frames or pixels"
+            + ", or fewer --resident-blocks"
+            * bool(resident_blocks)
         )
 
     ram = in_ram + (needs[-1] if free_gpu is None else footprint.least_working)

@@ -59,7 +59,10 @@ class BlockStack:
         contents = [parameter.detach().flatten().view(torch.uint8) for parameter in block.parameters()]
         packed = torch.cat([pad(content, (0, -len(content) % _ALIGNMENT)) for content in contents])
         pinned = self._device.type == "cuda"
-        pieces = [torch.empty(len(part), dtype=torch.uint8, pin_memory=pinned).copy_(part) for part in packed.split(_PIECE_BYTES)]
+        pieces = [
+            torch.empty(len(part), dtype=torch.uint8, pin_memory=pinned).copy_(part)
+            for part in packed.split(_PIECE_BYTES)
+        ]
         block.to("meta")
         return _Parked(block, pieces)
 

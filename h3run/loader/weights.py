@@ -1,5 +1,6 @@
 """Which weights a run uses, and whether they are the pinned ones. Imports no torch."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,7 +98,16 @@ def _pinned_files(folder: Path) -> list[str]:
     for index in all_present([name for name in listing if is_index(name)]):
         if not listing[index].matches(folder / index, file_sha256(folder / index)):
             raise _mismatch(folder / index)
-    return all_present(needed_files(folder, listing))
+    files = all_present(needed_files(folder, listing))
+    for name in files:
+        _require_size(folder / name, listing[name].size)
+    return files
+
+
+def _require_size(path: Path, size: int) -> Path:
+    if path.stat().st_size != size:
+        raise _mismatch(path)
+    return path
 
 
 def _own_files(folder: Path) -> list[str]:
@@ -114,7 +124,9 @@ def _own_files(folder: Path) -> list[str]:
 def _lora(folder: Path, checkpoint: str | Path | None) -> Path | None:
     if checkpoint is None:
         pinned = load_pin().lora
-        return folder / LORA_FILE if (folder / LORA_FILE).exists() else hub.fetch(pinned, pinned.file)
+        if os.path.lexists(folder / LORA_FILE):
+            return _lora(folder, folder / LORA_FILE)
+        return _require_size(hub.fetch(pinned, pinned.file), pinned.size)
     if isinstance(checkpoint, str) and checkpoint.lower() == NO_LORA:
         return None
     if not (path := Path(checkpoint).expanduser().absolute()).is_file():
@@ -123,4 +135,6 @@ def _lora(folder: Path, checkpoint: str | Path | None) -> Path | None:
 
 
 def _mismatch(path: Path) -> RunError:
-    return RunError(f"{path} does not match its pinned hash: it is damaged or was changed. `h3run download` replaces it")
+    return RunError(
+        f"{path} does not match its pinned hash: it is damaged or was changed. `h3run download` replaces it"
+    )

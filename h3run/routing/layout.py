@@ -13,6 +13,7 @@ from h3run.routing.patch import Group, RouteTable, Rules
 from h3run.schedule import grid
 
 VIDEO_TAG, TEXT_TAG, AUDIO_TAG = 0, 1, 2
+SHARE_TOLERANCE = 0.03  # how far the probe lets a group's share of attention be from its share of the readable rows
 AUDIO_CHANNELS = 2
 AUDIO_STEPS_PER_SECOND = 40
 _TIME_PER_FRAME = AUDIO_STEPS_PER_SECOND / grid.FPS
@@ -79,6 +80,9 @@ class Layout:
         """Each row's index in `groups`, in the engine's order."""
         return np.repeat(np.arange(len(self.groups)), self.group_sizes)
 
+    def upstream_groups(self) -> NDArray[np.int64]:
+        return self.engine_groups()[np.argsort(self.engine_order())]
+
     def engine_order(self) -> NDArray[np.int64]:
         """For each of the engine's rows, its place in upstream's order."""
         return np.r_[0 : self.head_rows, self.text_rows : self.rows, self.head_rows : self.text_rows]
@@ -93,7 +97,7 @@ class Layout:
         """The hash of upstream's packed mask. Rows of a group are equal, so the mask is never built."""
         if not self.clause_rows:
             return None
-        row_groups = self.engine_groups()[np.argsort(self.engine_order())]
+        row_groups = self.upstream_groups()
         packed = np.ascontiguousarray(np.packbits(self.allowed(table)[:, row_groups], axis=1))
         digest = hashlib.sha256()
         for group in row_groups:

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from h3run.errors import RunError
 from h3run.routing.attention import Routes
-from h3run.routing.layout import Layout
+from h3run.routing.layout import SHARE_TOLERANCE, Layout
 from h3run.routing.patch import Rules
 from h3run.routing.processor import RoutedProcessor, refine
 
-SHARE_TOLERANCE = 0.03
 _STATIC_NAMES = ("the head", "the first frame", "the audio")
 
 

@@ -1,9 +1,13 @@
 """The loaded model, and one pass through it: prompt, first frame and clauses in, latents out."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from PIL import Image
+from torch import Tensor
 
 from h3run.loader.models import Models
 from h3run.loader.profiles import Profile
@@ -15,10 +19,16 @@ from h3run.runner.conditioning import Embedder
 from h3run.runner.modulation import Modulation, embed_times, timesteps
 from h3run.runner.noise import upstream_noise
 from h3run.runner.pixels import encode_first_frame
-from h3run.runner.sampling import Velocity, denoise, guide, sigmas
+from h3run.runner.sampling import Velocity, denoise, guided, sigmas
 from h3run.runner.sequence import Branch, Latents
 from h3run.runner.tokens import Tokens
-from torch import Tensor
+
+
+def initial_noise(seed: int, layout: Layout, config: Any, device: torch.device) -> Latents:
+    """Video and audio each start a fresh stream from the same seed."""
+    video = (1, config.in_channels, layout.slots, 2 * layout.rows_high, 2 * layout.rows_wide)
+    audio = (AUDIO_CHANNELS, config.audio_in_channels, layout.audio_steps)
+    return Latents(*(upstream_noise(seed, shape).to(device) for shape in (video, audio)))
 
 
 class Engine:
@@ -35,13 +45,6 @@ class Engine:
             for branch, embeddings in zip(tokens, texts, strict=True)
         ]
 
-    def noise(self, seed: int, layout: Layout) -> Latents:
-        """Video and audio each start a fresh stream from the same seed."""
-        config = self.models.transformer.config
-        video = (1, config.in_channels, layout.slots, 2 * layout.rows_high, 2 * layout.rows_wide)
-        audio = (AUDIO_CHANNELS, config.audio_in_channels, layout.audio_steps)
-        return Latents(*(upstream_noise(seed, shape).to(self.models.hardware.device) for shape in (video, audio)))
-
     def velocity(self, branches: Sequence[Branch], cfg_scale: float, steps: int, progress: Progress) -> Velocity:
         """The model as the sampler sees it. A second branch is the negative one."""
         device = self.models.hardware.device
@@ -54,7 +57,7 @@ class Engine:
             positive, *negative = (
                 branch.velocity(latents, self.models.blocks, step_tables, embedded_times[step]) for branch in branches
             )
-            return guide(positive, negative[0], cfg_scale) if negative else positive
+            return Latents(*map(partial(guided, scale=cfg_scale), positive, *negative)) if negative else positive
 
         return at
 

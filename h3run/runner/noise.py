@@ -1,4 +1,4 @@
-"""Upstream's noise for a seed. It drew bf16 normals with torch 2.10; other releases draw others, so they are computed."""
+"""Upstream's noise for a seed. It drew bf16 normals with torch 2.10, and other releases draw others."""
 
 import hashlib
 import math

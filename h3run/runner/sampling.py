@@ -21,8 +21,8 @@ def sigmas(model_folder: Path, scheduler: str, steps: int) -> Tensor:
     return schedule.sigmas
 
 
-def guide(positive: Latents, negative: Latents, scale: float) -> Latents:
-    return Latents(*(away + scale * (toward - away) for toward, away in zip(positive, negative, strict=True)))
+def guided(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
+    return negative + scale * (positive - negative)
 
 
 def denoise(

@@ -25,6 +25,11 @@ def video_rows(latents: Tensor) -> Tensor:
     return patches.permute(1, 2, 4, 0, 3, 5).reshape(-1, channels * 4)
 
 
+def audio_rows(latents: Tensor) -> Tensor:
+    """[2, channels, steps] to [(2, step), channels]"""
+    return latents.transpose(1, 2).flatten(0, 1)
+
+
 def _video_latents(rows: Tensor, shape: torch.Size) -> Tensor:
     _, channels, slots, height, width = shape
     return rows.view(slots, height // 2, width // 2, channels, 2, 2).permute(3, 0, 1, 4, 2, 5).reshape(shape)
@@ -52,11 +57,13 @@ class Branch:
         for per_row in (*self._rotary, self._lines):
             torch._dynamo.maybe_mark_dynamic(per_row, 0)
 
-    def velocity(self, latents: Latents, blocks: Iterable[nn.Module], tables: Tensor, embedded_times: Tensor) -> Latents:
+    def velocity(
+        self, latents: Latents, blocks: Iterable[nn.Module], tables: Tensor, embedded_times: Tensor
+    ) -> Latents:
         """`tables` [blocks, lines, 6 · hidden] and `embedded_times` [3, dim] are this step's."""
         transformer, layout = self.transformer, self.layout
         dtype = self._before[0].dtype
-        audio = transformer.audio_proj_in(latents.audio.transpose(1, 2).flatten(0, 1)).to(dtype)
+        audio = transformer.audio_proj_in(audio_rows(latents.audio)).to(dtype)
         video = transformer.proj_in(video_rows(latents.video)).to(dtype)
         hidden = torch.cat([*self._before, audio, video, *self._clauses])[None]  # [1, rows, hidden]
 

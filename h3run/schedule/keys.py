@@ -48,7 +48,9 @@ def _word_keys(word: str) -> KeyState:
     letters = frozenset(word.upper())
     if word.isascii() and len(letters) == len(word) <= _LETTERS_RUN_TOGETHER and letters <= set(KEYS):
         return letters
-    closest = nearest(word.upper(), KEYS) if len(word) == 1 else nearest(word.lower(), PRESETS)
+    # "walk" is spelled most like "back", so also look for what a word means.
+    meant = (name for name, keys in PRESETS.items() if keys and word.lower() in clause_for(parse_keys(keys)))
+    closest = nearest(word.upper(), KEYS) if len(word) == 1 else next(meant, nearest(word.lower(), PRESETS))
     raise InputError(
         f"unknown key {word!r:.60}; the nearest valid one is {closest!r}. "
         f"Keys are {' '.join(KEYS)} or preset names, joined by +"

@@ -21,7 +21,9 @@ class Length:
     def slot_starts(self) -> list[int]:
         """The first frame of every slot that makes new frames, then the end of the last."""
         later_slots = range(1, grid.slot_count(self.pass_frames))
-        starts = [grid.PASS_STRIDE * index + grid.slot_start(slot) for index in range(self.passes) for slot in later_slots]
+        starts = [
+            grid.PASS_STRIDE * index + grid.slot_start(slot) for index in range(self.passes) for slot in later_slots
+        ]
         return [0, *starts, grid.PASS_STRIDE * (self.passes - 1) + self.pass_frames]
 
     def notes(self) -> list[str]:

@@ -26,6 +26,8 @@ def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
         replaced = {*overrides, *(LEVELS if "preset" in overrides else ())}
         if "num_frames" in overrides:
             replaced.add("duration")
+        if "duration" in overrides:
+            replaced.add("num_frames")
         kept = {name: value for name, value in fields.items() if str(name).strip().lower() not in replaced}
         timeline = validate(Timeline, kept | overrides)
     if timeline.first_frame is None:

@@ -1,0 +1,3 @@
+from h3run.cli import main
+
+main()

@@ -1,0 +1,77 @@
+"""h3run bench"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from h3run.cli import options
+from h3run.cli.output import show, show_json, table
+from h3run.cli.progress import showing_progress
+from h3run.schedule.grid import TRAINED_FRAMES
+
+if TYPE_CHECKING:
+    from h3run.machine.bench import Benchmark
+
+
+def bench(
+    methods: Annotated[str, typer.Option(help="What to time.", metavar="LIST")] = "baseline,exact,fp8,fast",
+    small: Annotated[bool, typer.Option("--small", help="Use mini's shapes, as a CPU always does.")] = False,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The prompt's length.")] = 18,
+    varied_clauses: Annotated[bool, typer.Option("--varied-clauses", help="Another clause in every slot.")] = False,
+    memory_cap: Annotated[
+        float | None, typer.Option(min=1, help="Use only this much GPU memory.", metavar="GIB")
+    ] = None,
+    num_frames: options.NumFrames = None,
+    width: options.Width = None,
+    height: options.Height = None,
+    steps: options.Steps = None,
+    cfg_scale: options.CfgScale = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    resident_blocks: options.ResidentBlocks = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time the full-size model with random weights, beside upstream's method. Needs no download."""
+    from h3run.machine.bench import Workload, run_benchmark
+
+    fields = {"width": width, "height": height, "steps": steps, "cfg_scale": cfg_scale}
+    workload = Workload(num_frames or TRAINED_FRAMES, prompt_tokens, varied_clauses, fields)
+    names = list(dict.fromkeys(name.strip() for name in methods.split(",")))
+    with showing_progress() as progress:
+        result = run_benchmark(names, workload, progress, device, precision, small, resident_blocks, memory_cap)
+    if as_json:
+        show_json(result.model_dump(mode="json"))
+    else:
+        show(*_lines(result))
+
+
+def _lines(result: "Benchmark") -> list[str]:
+    def row(name: str, values: list[float | None], style: str = "{:.3f}") -> list[str]:
+        return [name, *("-" if value is None else style.format(value) for value in values)]
+
+    methods, baseline = list(result.methods.values()), result.step_seconds.get("baseline")
+    stages = dict.fromkeys(stage for method in reversed(methods) for stage in method.seconds if stage != "load")
+    rows = [
+        ["", *result.methods],
+        ["kernel", *(method.kernel for method in methods)],
+        row("step, s", [method.step_seconds for method in methods]),
+        row("  against the baseline", [baseline and baseline / method.step_seconds for method in methods], "{:.2f}×"),
+        row("  TFLOP/s", [method.tflops for method in methods], "{:.3g}"),
+        row("first step, s", [method.first_step_seconds for method in methods]),
+        row("steps timed", [method.evaluations for method in methods], "{}"),
+        row("load, s", [method.load_seconds for method in methods]),
+        *(row(f"{stage}, s", [method.seconds.get(stage) for method in methods]) for stage in stages),
+        row("peak GPU GiB", [method.peak_gpu_bytes and method.peak_gpu_bytes / 2**30 for method in methods], "{:.1f}"),
+        row("velocity error", [method.velocity_error for method in methods], "{:.1e}"),
+        row("latents error", [method.latents_error for method in methods], "{:.1e}"),
+    ]
+    size = "the full-size model" if result.full_size else "a small model, whose times say nothing about H3-World's,"
+    return [
+        f"{result.device}, {result.precision}, torch {result.torch}: {size} with random weights",
+        f"{result.rows:,} rows, {result.steps} steps",
+        "",
+        *table(rows),
+        "",
+        *(f"{name}: {method.placement}" for name, method in result.methods.items() if method.placement),
+        *(f"{name} was skipped: {reason}" for name, reason in result.skipped.items()),
+    ]

@@ -1,0 +1,32 @@
+"""h3run doctor"""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from h3run.cli import options
+from h3run.cli.output import show, show_json, table
+from h3run.cli.progress import showing_progress
+from h3run.loader.profiles import DEFAULT_PROFILE
+
+
+def doctor(
+    rehash: Annotated[bool, typer.Option("--rehash", help="Hash the weights afresh.")] = False,
+    model: options.Model = None,
+    checkpoint: options.Checkpoint = None,
+    device: options.Device = None,
+    profile: options.Profile = DEFAULT_PROFILE,
+    as_json: options.Json = False,
+) -> None:
+    """Check that this machine can run the model, and say what to do if not. Exits 1 if a check fails."""
+    from h3run.machine.doctor import Doctor
+
+    with showing_progress() as progress:
+        checks = list(Doctor(model, checkpoint, device, profile, progress).examine(rehash))
+    failed = any(check.status == "fail" for check in checks)
+    if as_json:
+        show_json({"ok": not failed, "checks": [asdict(check) for check in checks]})
+    else:
+        show(*table((check.name, check.status, check.detail) for check in checks))
+    raise typer.Exit(int(failed))

@@ -1,0 +1,92 @@
+"""h3run experiment"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from h3run.cli import options
+from h3run.cli.generate import finish, summarize
+from h3run.cli.output import is_lead_process, say, show, show_json, table
+from h3run.cli.progress import showing_progress
+from h3run.errors import InputError
+from h3run.loader.folder import read_card
+from h3run.loader.profiles import DEFAULT_PROFILE
+from h3run.resources import shipped
+from h3run.routing.patch import DEFAULT_PATCH
+
+
+def experiment(
+    name: Annotated[
+        str | None, typer.Argument(help="A shipped experiment or a TOML file. With none, lists them.")
+    ] = None,
+    first_frame: options.FirstFrame = None,
+    prompt: options.Prompt = None,
+    num_frames: options.NumFrames = None,
+    steps: options.Steps = None,
+    seed: options.Seed = None,
+    seeds: options.Seeds = None,
+    cfg_scale: options.CfgScale = None,
+    width: options.Width = None,
+    height: options.Height = None,
+    model: options.Model = None,
+    checkpoint: options.Checkpoint = None,
+    patch: options.Patch = DEFAULT_PATCH,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    profile: options.Profile = DEFAULT_PROFILE,
+    resident_blocks: options.ResidentBlocks = None,
+    out: Annotated[Path, typer.Option(help="Where the experiment's own folder is made.", metavar="FOLDER")] = Path(),
+    overwrite: options.Overwrite = False,
+    save_latents: options.SaveLatents = False,
+    overlay: options.Overlay = False,
+    strict: options.Strict = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make paired runs that differ in one thing, judge them, and write a report. Given again, it goes on."""
+    from h3run.experiment.definition import Setting, load_definition
+
+    if name is None:
+        paths = sorted(shipped("configs/experiments").glob("*.toml"))
+        show(*table((path.stem, load_definition(path)[1].title) for path in paths))
+        return
+    load_definition(name)
+    if not prompt or not first_frame:
+        raise InputError("an experiment needs your picture and words: give --first-frame and --scene-prompt")
+
+    from h3run.experiment.conduct import REPORT, Experiment
+    from h3run.runner.batch import run_batch
+
+    fields = {"num_frames": num_frames, "steps": steps, "cfg_scale": cfg_scale, "width": width, "height": height}
+    with showing_progress() as progress:
+        planned = Experiment(
+            name,
+            prompt,
+            first_frame,
+            Setting(checkpoint, patch, profile),
+            fields,
+            {
+                "model": model,
+                "device": device,
+                "precision": precision,
+                "resident_blocks": resident_blocks,
+                "progress": progress,
+            },
+            options.chosen_seeds(seed, seeds),
+            out,
+            strict,
+        )
+        if is_lead_process():
+            say(*planned.notes(), *filter(None, [read_card(model).notice]))
+        runs = run_batch(planned.begin(), overwrite, save_latents, lambda run: finish(run, overlay))
+        if not is_lead_process():
+            return
+        results = planned.conclude(runs, progress)
+
+    report = planned.folder / REPORT
+    if as_json:
+        show_json({"report": report, **results.model_dump(mode="json")})
+    else:
+        rows = [(arm.arm.name, *arm.counts.values(), arm.psnr) for arm in results.arms]
+        show(*table([("arm", *results.arms[0].counts, "PSNR"), *rows]), "", str(report))
+    summarize(runs)

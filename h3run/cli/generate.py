@@ -1,0 +1,130 @@
+"""h3run generate"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from h3run.cli import options
+from h3run.cli.output import is_lead_process, say, show, show_json
+from h3run.cli.progress import showing_progress
+from h3run.errors import H3RunError
+from h3run.loader.folder import read_card
+from h3run.loader.profiles import DEFAULT_PROFILE
+from h3run.routing.patch import DEFAULT_PATCH
+from h3run.schedule.explain import describe_losses
+
+if TYPE_CHECKING:
+    from h3run.runner.runner import Run
+
+
+def generate(
+    timelines: Annotated[
+        list[Path] | None, typer.Argument(help="Timelines. With none, the flags give the whole request.")
+    ] = None,
+    first_frame: options.FirstFrame = None,
+    prompt: options.Prompt = None,
+    preset: options.Preset = None,
+    num_frames: options.NumFrames = None,
+    duration: options.Duration = None,
+    steps: options.Steps = None,
+    seed: options.Seed = None,
+    seeds: options.Seeds = None,
+    cfg_scale: options.CfgScale = None,
+    width: options.Width = None,
+    height: options.Height = None,
+    model: options.Model = None,
+    checkpoint: options.Checkpoint = None,
+    patch: options.Patch = DEFAULT_PATCH,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    profile: options.Profile = DEFAULT_PROFILE,
+    resident_blocks: options.ResidentBlocks = None,
+    out: options.Out = None,
+    overwrite: options.Overwrite = False,
+    save_latents: options.SaveLatents = False,
+    overlay: options.Overlay = False,
+    strict: options.Strict = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make videos, each with its record beside it. Given again, it goes on from what is finished."""
+    from h3run.record.outputs import RunFiles, video_paths
+    from h3run.runner.job import prepare
+
+    card, chosen_seeds = read_card(model), options.chosen_seeds(seed, seeds)
+    sources: list[Path | None] = [*timelines] if timelines else [None]
+    videos = video_paths(sources, chosen_seeds, out)
+    jobs, notes = [], []
+    for source in sources:
+        job = prepare(
+            source or {"preset": "forward"},
+            card.defaults,
+            strict,
+            first_frame=first_frame,
+            prompt=prompt,
+            preset=preset,
+            num_frames=num_frames,
+            duration=duration,
+            steps=steps,
+            cfg_scale=cfg_scale,
+            width=width,
+            height=height,
+        )
+        jobs += [job.with_seed(seed) for seed in chosen_seeds] or [job]
+        if found := [*describe_losses(job.plan), *job.plan.notes, *job.notes]:
+            notes += [f"{source}:"] * (len(sources) > 1) + found
+    for video in videos:
+        if not video.is_file():
+            RunFiles(video).check_writable()
+    if is_lead_process():
+        say(*notes, *filter(None, [card.notice]))
+
+    from h3run.runner.batch import Task, run_batch
+    from h3run.runner.runner import Runner
+
+    with showing_progress() as progress:
+        runner = Runner(
+            model,
+            device,
+            checkpoint=checkpoint,
+            patch=patch,
+            precision=precision,
+            profile=profile,
+            resident_blocks=resident_blocks,
+            progress=progress,
+        )
+        tasks = [Task(runner, job, video) for job, video in zip(jobs, videos, strict=True)]
+        runs = run_batch(tasks, overwrite, save_latents, lambda run: finish(run, overlay))
+    if not is_lead_process():
+        return
+    if as_json:
+        show_json([asdict(run) | {"video": None if run.error else run.video} for run in runs])
+    elif made := [str(run.video) for run in runs if not run.error]:
+        show(*made)
+    summarize(runs)
+
+
+def finish(run: "Run", overlay: bool) -> "Run":
+    """Draw the overlay if it is asked for, and say how the run went."""
+    if overlay and not run.error:
+        from h3run.experiment.overlay import ensure_overlay
+
+        try:
+            say(f"overlay: {ensure_overlay(run.video)}")
+        except (H3RunError, OSError) as error:
+            run = replace(run, status="failed", error=f"the video is finished, but not its overlay: {error}")
+    words = {"ok": "made", "skipped": "already finished, for this same request", "failed": f"failed: {run.error}"}
+    say(f"{run.video}: {words[run.status]}")
+    return run
+
+
+def summarize(runs: Sequence["Run"]) -> None:
+    counts = Counter(run.status for run in runs)
+    if len(runs) > 1:
+        say(f"{len(runs)} runs: {counts['ok']} made, {counts['skipped']} already finished, {counts['failed']} failed")
+        say(*(f"  failed: {run.video}, see {run.record}" for run in runs if run.error))
+    if counts["failed"]:
+        raise typer.Exit(1)

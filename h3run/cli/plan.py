@@ -1,0 +1,135 @@
+"""h3run plan"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from h3run.cli import options
+from h3run.cli.output import say, show, show_json, table
+from h3run.errors import InputError
+from h3run.loader.folder import read_card
+from h3run.routing.patch import DEFAULT_PATCH, Group, Patch, load_patch
+from h3run.schedule import explain, grid, planner
+from h3run.schedule.plan import Plan
+from h3run.schedule.reading import errors_in_timeline, load_timeline
+from h3run.schedule.timeline import Defaults, Timeline
+
+_MOST_FOLDED_ROWS = 60
+
+
+def plan(
+    timeline: Annotated[Path | None, typer.Argument(help="A timeline. Default: the forward preset.")] = None,
+    every_slot: Annotated[bool, typer.Option("--slots", help="List every slot and every loss.")] = False,
+    routes: Annotated[bool, typer.Option("--routes", help="Show who may read whom.")] = False,
+    route_slots: Annotated[
+        str | None, typer.Option(help="The slots for --routes, such as 14-15. Default: 0-1.", metavar="LIST")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the plan as a PNG, SVG or PDF.", metavar="FILE")] = None,
+    as_json: options.Json = False,
+    strict: options.Strict = False,
+    preset: options.Preset = None,
+    num_frames: options.NumFrames = None,
+    duration: options.Duration = None,
+    first_frame: options.FirstFrame = None,
+    model: options.Model = None,
+    patch: options.Patch = DEFAULT_PATCH,
+) -> None:
+    """Show what the model will be told, and what is lost on the way. Needs no weights."""
+    source = timeline or {"preset": "forward"}
+    loaded = load_timeline(source, preset=preset, num_frames=num_frames, duration=duration, first_frame=first_frame)
+    with errors_in_timeline(source):
+        planned = planner.plan(loaded, strict=strict)
+    notes = planned.notes + _image_notes(loaded, read_card(model).defaults)
+    route_rows = _routes(planned, load_patch(patch), route_slots or "0-1") if routes or route_slots else None
+    if plot:
+        from h3run.schedule.plot import plot_plan
+
+        plot_plan(planned, plot)
+        say(f"wrote {plot}")
+
+    if as_json:
+        say(*notes[len(planned.notes) :])
+        show_json(planned.model_dump(mode="json") | ({} if route_rows is None else {"routes": route_rows}))
+        return
+    losses = explain.describe_losses(planned, every_slot) or ["Nothing was lost."]
+    show(_headline(planned), "", *_slot_table(planned, every_slot), "", *losses, *notes)
+    if route_rows is not None:
+        show("", *_route_table(route_rows, patch))
+
+
+def _headline(planned: Plan) -> str:
+    pooling = f", pooled by {planned.pooling}" if planned.pooling else ""
+    passes = f"{planned.passes} passes" if planned.passes > 1 else "one pass"
+    length = f"{planned.num_frames} frames ({planned.num_frames / grid.FPS:.2f} s)"
+    return f"{length} in {passes} of {planned.slots_in_pass} slots, from {planned.level}{pooling}"
+
+
+def _image_notes(timeline: Timeline, defaults: Defaults) -> list[str]:
+    if timeline.first_frame is None:
+        return []
+    from h3run.schedule.first_frame import first_frame_notes
+
+    try:
+        return first_frame_notes(timeline.first_frame, timeline.size(defaults))
+    except InputError as error:
+        return [f"This cannot be generated yet: {error}."]
+
+
+def _slot_table(planned: Plan, every_slot: bool) -> list[str]:
+    if not planned.slots:
+        return ["There are no clauses: the model gets only the prompt and the first frame, with no mask."]
+    runs = [[slot] for slot in planned.slots] if every_slot else explain.fold(planned.shown_slots())
+    shown = runs if every_slot else runs[:_MOST_FOLDED_ROWS]
+    rows = [("pass:slot" if planned.passes > 1 else "slots", "seconds", "frames", "asked", "keys", "clause", "losses")]
+    for run in shown:
+        start, end = run[0].frames[0], run[-1].frames[1]
+        end = end if every_slot else min(end, planned.num_frames)
+        rows.append(
+            (
+                explain.slot_names(planned, run),
+                f"{start / grid.FPS:.2f}–{end / grid.FPS:.2f}",
+                f"[{start}, {end})",
+                explain.asked(run[0], every_slot),
+                explain.told(run[0]),
+                run[0].clause,
+                " ".join(sorted({loss for slot in run for loss in slot.losses})),
+            )
+        )
+    return table(rows) + [f"… and {len(runs) - len(shown)} more rows: --slots lists everything."] * (shown != runs)
+
+
+def _routes(planned: Plan, patch: Patch, chosen: str) -> list[dict[str, object]]:
+    slots = options.parse_numbers(chosen, "--route-slots")
+    if max(slots) >= planned.slots_in_pass:
+        raise InputError(f"--route-slots: a pass has slots 0 to {planned.slots_in_pass - 1}, so no slot {max(slots)}")
+    if not planned.clauses:
+        return []
+    groups = [Group("static"), *(Group("clause", slot) for slot in slots), *(Group("video", slot) for slot in slots)]
+    return [
+        {
+            "reader": reader.kind,
+            "reader_slot": reader.slot,
+            "key": key.kind,
+            "key_slot": key.slot,
+            "allowed": patch.rules.reads.allows(reader, key),
+        }
+        for reader in groups
+        for key in groups
+    ]
+
+
+def _route_table(routes: list[dict[str, object]], patch: str) -> list[str]:
+    if not routes:
+        return ["With no clauses there is no mask: every row reads every row."]
+    words: dict[object, object] = {"None": "-", "True": "yes", "False": "no"}
+    rows = [[words.get(str(value), value) for value in route.values()] for route in routes]
+    return [
+        f"Routes of {patch}. The reader (a query) may attend to the key, so information flows from key to reader.",
+        "Static rows are the prompt, the first frame and the audio.",
+        "",
+        *table([("reader", "slot", "key", "slot", "allowed"), *rows]),
+        "",
+        "These are direct reads within one block. Where video slots read each other, a clause still reaches",
+        "every other slot indirectly, through its own.",
+    ]

@@ -1,0 +1,55 @@
+"""h3run replay"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from h3run.cli import options
+from h3run.cli.output import say, show, show_json
+from h3run.cli.progress import showing_progress
+
+
+def replay(
+    video: Annotated[Path, typer.Argument(help="A video that h3run made.")],
+    out: Annotated[Path | None, typer.Option(help="An .mp4 path, or a folder. Default: NAME-replay.mp4.")] = None,
+    allow_different_weights: Annotated[
+        bool, typer.Option("--allow-different-weights", help="Run even if the model or LoRA is not the recorded one.")
+    ] = False,
+    first_frame: Annotated[
+        Path | None, typer.Option(help="The original image, if NAME.first-frame.png is gone.", metavar="IMAGE")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Where the model is now.", metavar="FOLDER")] = None,
+    checkpoint: Annotated[str | None, typer.Option(help="Where the LoRA is now.", metavar="FILE")] = None,
+    device: options.Device = None,
+    resident_blocks: options.ResidentBlocks = None,
+    overwrite: options.Overwrite = False,
+    save_latents: options.SaveLatents = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make a video again from its record, and say whether the latents came out the same."""
+    from h3run.runner.replay import replay as make_again
+
+    with showing_progress() as progress:
+        result = make_again(
+            video,
+            out or video.with_name(f"{video.stem}-replay.mp4"),
+            first_frame=first_frame,
+            allow_different_weights=allow_different_weights,
+            overwrite=overwrite,
+            save_latents=save_latents,
+            model=model,
+            checkpoint=checkpoint,
+            device=device,
+            resident_blocks=resident_blocks,
+            progress=progress,
+        )
+    say(*(f"the build differs: {difference}" for difference in result.differences))
+    say("The latents are the same, bit for bit." if result.identical else "The latents differ from the original's.")
+    if as_json:
+        show_json(asdict(result.run) | {"identical": result.identical, "differences": result.differences})
+    else:
+        show(str(result.run.video))
+    # On the same build, different latents are a fault.
+    raise typer.Exit(int(not result.identical and not result.differences))

@@ -1,0 +1,146 @@
+"""Run an experiment: fix its criteria, make each arm's videos, then judge them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from h3run.documents import errors_in
+from h3run.errors import InputError
+from h3run.experiment.compare import compare
+from h3run.experiment.definition import Arm, Setting, against, load_definition, settings
+from h3run.experiment.evaluate import evaluate
+from h3run.experiment.report import write_report
+from h3run.experiment.results import ArmResult, Results, RunResult
+from h3run.files import json_sha256, write_whole
+from h3run.loader.folder import read_card
+from h3run.progress import Progress
+from h3run.record.outputs import RunFiles, pixels_sha256
+from h3run.runner.batch import Task
+from h3run.runner.job import Job, prepare
+from h3run.runner.runner import Run, Runner
+from h3run.schedule.explain import describe_losses
+
+REPORT, RESULTS, DEFINITION = "report.html", "results.json", "experiment.json"
+
+
+class Experiment:
+    """Its folder is named by a hash of everything fixed beforehand, so changed criteria make a new experiment."""
+
+    def __init__(
+        self,
+        name: str | Path,
+        prompt: str,
+        first_frame: Path,
+        base: Setting,
+        timeline_fields: Mapping[str, Any],
+        runner_options: Mapping[str, Any],
+        seeds: Sequence[int],
+        out: Path,
+        strict: bool = False,
+    ) -> None:
+        path, definition = load_definition(name)
+        self.name = path.stem
+        self.definition = definition.model_copy(update={"seeds": tuple(dict.fromkeys(seeds or definition.seeds))})
+        self.prompt = prompt
+
+        @cache
+        def runner(checkpoint: str | None, patch: str, profile: str) -> Runner:
+            return Runner(checkpoint=checkpoint, patch=patch, profile=profile, **runner_options)
+
+        arms, defaults = settings(definition, base, path.parent), read_card(runner_options.get("model")).defaults
+        self.jobs: dict[str, Job] = {}
+        for arm, setting in arms.items():
+            with errors_in(f"the arm {arm}"):
+                words = f"{prompt} {setting.prompt_suffix}" if setting.prompt_suffix else prompt
+                self.jobs[arm] = prepare(
+                    setting.actions, defaults, strict, prompt=words, first_frame=first_frame, **timeline_fields
+                )
+        if len(lengths := {job.plan.num_frames for job in self.jobs.values()}) > 1:
+            raise InputError(f"the arms must be equally long to be compared, but have {sorted(lengths)} frames")
+        self._runners = {arm: runner(it.checkpoint, it.patch, it.profile) for arm, it in arms.items()}
+
+        self._fixed = {
+            "definition": self.definition.model_dump(mode="json"),
+            "arms": {arm: self._inputs(arm) for arm in arms},
+        }
+        self.sha256 = json_sha256(self._fixed)
+        self.folder = out / f"{self.name}-{self.sha256[:8]}"
+
+    def notes(self) -> list[str]:
+        """What is lost of each arm's input, and of the image."""
+        losses = [
+            f"{arm}: {line}" for arm, job in self.jobs.items() for line in describe_losses(job.plan) + job.plan.notes
+        ]
+        return losses + next(iter(self.jobs.values())).notes
+
+    def begin(self) -> list[Task]:
+        """Store the criteria, and give the runs to make."""
+        RunFiles(self.folder / "any.mp4").check_writable()
+        write_whole(self.folder / DEFINITION, json.dumps({"sha256": self.sha256, **self._fixed}, indent=1))
+        by_runner = sorted(self.jobs, key=lambda arm: list(self._runners.values()).index(self._runners[arm]))
+        return [
+            Task(self._runners[arm], self.jobs[arm].with_seed(seed), self._video(arm, seed))
+            for arm in by_runner
+            for seed in self.definition.seeds
+        ]
+
+    def conclude(self, runs: Sequence[Run], progress: Progress) -> Results:
+        """Judge every run, and write the results and the report."""
+        by_video = {run.video: run for run in runs}
+        arms, plans = [], {}
+        for done, arm in enumerate(self.definition.arms):
+            progress("judge", done, len(self.jobs))
+            results = [self._judge(arm, seed, by_video) for seed in self.definition.seeds]
+            arms.append(ArmResult(arm=arm, against=against(self.definition, arm), runs=results))
+            plans[arm.name] = self._judged_by(arm).plan
+        progress("judge", len(self.jobs), len(self.jobs))
+
+        build = self._runners[self.definition.arms[0].name].build
+        found = Results(
+            name=self.name,
+            sha256=self.sha256,
+            definition=self.definition,
+            prompt=self.prompt,
+            model_notice=build.model_notice,
+            pinned=build.pinned,
+            arms=arms,
+        )
+        write_whole(self.folder / RESULTS, found.model_dump_json(indent=1))
+        write_report(self.folder / REPORT, found, plans, next(iter(self.jobs.values())).first_frame)
+        return found
+
+    def _inputs(self, arm: str) -> dict[str, Any]:
+        job, build = self.jobs[arm], self._runners[arm].build
+        return {
+            "timeline": job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame", "seed"}),
+            "first_frame_sha256": pixels_sha256(job.first_frame),
+            **build.model_dump(include={"weights_sha256", "lora_sha256", "patch_sha256", "precision", "profile"}),
+        }
+
+    def _video(self, arm: str, seed: int) -> Path:
+        return self.folder / arm / f"seed{seed}.mp4"
+
+    def _judged_by(self, arm: Arm) -> Job:
+        """An arm with no clauses is held to the timeline of the arm that it is against."""
+        other = against(self.definition, arm)
+        if self.jobs[arm.name].plan.clauses or other is None:
+            return self.jobs[arm.name]
+        return self._judged_by(next(earlier for earlier in self.definition.arms if earlier.name == other))
+
+    def _judge(self, arm: Arm, seed: int, runs: Mapping[Path, Run]) -> RunResult:
+        run, job = runs[self._video(arm.name, seed)], self._judged_by(arm)
+        record = run.record.relative_to(self.folder).as_posix()
+        if run.error:
+            return RunResult(seed=seed, outcome="run failed", video=None, record=record, error=run.error)
+        evaluation = evaluate(run.video, job.timeline, self.definition.criteria)
+        other = runs.get(self._video(against(self.definition, arm) or "", seed))
+        return RunResult(
+            seed=seed,
+            outcome=evaluation.verdict,
+            video=run.video.relative_to(self.folder).as_posix(),
+            record=record,
+            evaluation=evaluation,
+            difference=compare(run.video, other.video, job.plan) if other and not other.error else None,
+        )

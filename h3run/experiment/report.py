@@ -1,0 +1,64 @@
+"""An experiment's report: one HTML page that needs no network."""
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+from PIL import Image
+
+from h3run.experiment.results import Results
+from h3run.files import write_whole
+from h3run.schedule.keys import keys_by_clause
+from h3run.schedule.plan import Plan
+
+_MOST_EMBEDDED_BYTES = 50 * 10**6  # past this the page links to the videos beside it
+_LEAST_FLOW_SCALE = 0.05
+
+
+def write_report(path: Path, results: Results, plans: Mapping[str, Plan], first_frame: Image.Image) -> None:
+    """`plans` has, for each arm, the plan that it was judged by."""
+    folder, runs = path.parent, [run for arm in results.arms for run in arm.runs]
+    embedded = sum((folder / run.video).stat().st_size for run in runs if run.video) <= _MOST_EMBEDDED_BYTES
+    picture = io.BytesIO()
+    first_frame.save(picture, "JPEG", quality=90)
+
+    speeds = [abs(speed) for run in runs if run.evaluation for slot in run.evaluation.slot_flow for speed in slot]
+    errors = [error for run in runs if run.difference for error in run.difference.slot_error]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("report.html").render(
+        results=results,
+        slots={arm: _slots(plan) for arm, plan in plans.items()},
+        frames=next(iter(plans.values())).num_frames,
+        first_frame=_data_url("image/jpeg", picture.getvalue()),
+        embedded=embedded,
+        video_url=lambda name: _data_url("video/mp4", (folder / name).read_bytes()) if embedded else name,
+        record_text=lambda name: (folder / name).read_text(encoding="utf-8") if (folder / name).is_file() else "",
+        flow_scale=max([_LEAST_FLOW_SCALE, *speeds]),
+        error_scale=max([1.0, *errors]),
+    )
+    write_whole(path, page)
+
+
+def _slots(plan: Plan) -> list[dict[str, object]]:
+    return [
+        {
+            "start": slot.frames[0],
+            "end": min(slot.frames[1], plan.num_frames),
+            "clause": slot.clause,
+            "told": "".join(sorted(keys_by_clause().get(slot.clause, ()))),
+            "asked": slot.pooled or "",
+        }
+        for slot in plan.shown_slots()
+    ]
+
+
+def _data_url(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"

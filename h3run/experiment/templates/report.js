@@ -1,0 +1,59 @@
+const FPS = 24;
+const slotsByArm = JSON.parse(document.getElementById("slots").textContent);
+const [play, scrub, clock, seed] = ["play", "scrub", "clock", "seed"].map((id) => document.getElementById(id));
+const frames = Number(scrub.max) + 1;
+const visible = (selector) => [...document.querySelectorAll(`.runs:not([hidden]) ${selector}`)];
+let playing = false;
+
+function show(frame) {
+  scrub.value = frame;
+  clock.textContent = `frame ${frame} · ${(frame / FPS).toFixed(2)} s`;
+  for (const card of visible("article:has(video)")) {
+    const slot = slotsByArm[card.dataset.arm].find((candidate) => frame < candidate.end);
+    card.querySelector(".clause").textContent = slot?.clause ?? "(no clauses)";
+    for (const key of card.querySelectorAll("kbd")) {
+      const name = key.dataset.key;
+      key.className = slot?.told.includes(name) ? "told" : slot?.asked.includes(name) ? "lost" : "";
+    }
+    for (const cursor of card.querySelectorAll(".cursor")) cursor.setAttribute("transform", `translate(${frame + 0.5})`);
+  }
+}
+
+function seek(frame) {
+  for (const video of visible("video")) video.currentTime = (frame + 0.5) / FPS;
+  show(frame);
+}
+
+// The first video is the clock. The others are pulled back to it when they drift by more than two frames.
+function follow() {
+  const [lead, ...others] = visible("video");
+  if (!playing || !lead) return;
+  if (lead.ended) {
+    seek(0);
+    for (const video of visible("video")) video.play().catch(() => {});
+  }
+  for (const video of others) {
+    const apart = Math.abs(video.currentTime - lead.currentTime);
+    if (apart > 2 / FPS && !video.seeking) video.currentTime = lead.currentTime;
+  }
+  show(Math.min(frames - 1, Math.floor(lead.currentTime * FPS)));
+  requestAnimationFrame(follow);
+}
+
+function setPlaying(on) {
+  playing = on;
+  play.textContent = on ? "Pause" : "Play";
+  for (const video of document.querySelectorAll("video")) video.pause();
+  seek(Number(scrub.value));
+  if (!on) return;
+  for (const video of visible("video")) video.play().catch(() => {});
+  follow();
+}
+
+play.onclick = () => setPlaying(!playing);
+scrub.oninput = () => setPlaying(false);
+seed.onchange = () => {
+  for (const section of document.querySelectorAll(".runs")) section.hidden = section.dataset.seed !== seed.value;
+  setPlaying(false);
+};
+seed.onchange();

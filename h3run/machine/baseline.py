@@ -1,0 +1,135 @@
+"""Upstream's method, to measure against: diffusers' stock eager model, a general masked kernel, an unmerged LoRA."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers.models.transformers.transformer_minimax_h3 import _apply_rotary_emb
+from PIL import Image
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from h3run.loader.blueprint import Blueprint
+from h3run.loader.hardware import Hardware
+from h3run.loader.lora import Adapter, Lora, lora_layers
+from h3run.loader.shards import TensorSource, fill
+from h3run.loader.text_encoder import TextEncoder
+from h3run.progress import silent
+from h3run.routing.patch import Rules
+from h3run.runner.modulation import AUDIO_TIME, FIRST_FRAME_TIME, VIDEO_TIME, timesteps
+from h3run.runner.pixels import encode_first_frame
+from h3run.runner.sequence import Latents, audio_rows, video_rows
+from h3run.runner.tokens import Tokens
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class _Processor:
+    attention: Attention
+
+    def __call__(self, attn: Any, hidden: Tensor, rotary: Any = None, mask: None = None) -> Tensor:
+        q, k, v = (layer(hidden).unflatten(-1, (attn.heads, -1)) for layer in (attn.to_q, attn.to_k, attn.to_v))
+        q, k = attn.norm_q(q), attn.norm_k(k)
+        if rotary is not None:
+            q, k = _apply_rotary_emb(q, *rotary), _apply_rotary_emb(k, *rotary)
+        return attn.to_out[0](self.attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2))
+
+
+class Baseline:
+    """`flex` is FlexAttention, compiled on a GPU. Otherwise it is torch's attention with the whole mask."""
+
+    def __init__(
+        self,
+        folder: Path,
+        sources: Mapping[str, TensorSource],
+        hardware: Hardware,
+        rules: Rules,
+        branches: Sequence[Tokens],
+        image: Image.Image,
+        flex: bool,
+    ) -> None:
+        blueprint, device = Blueprint(folder), hardware.device
+        lora = blueprint.check(sources)
+        self._hardware, self._rules, self._flex, self._sources = hardware, rules, flex, sources
+        self._transformer, self._vae = blueprint.transformer, blueprint.vae
+
+        encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], hardware)
+        texts = [
+            encoder.encode([branch.head, *({"input_ids": torch.tensor([ids])} for ids in branch.clauses)], silent)
+            for branch in branches
+        ]
+        fill(self._vae, sources["vae"], device, torch.float32)
+        self._first_frame = video_rows(encode_first_frame(self._vae, image))
+        self._vae.to("cpu")
+
+        kept = self._transformer._keep_in_fp32_modules
+        fill(self._transformer, sources["transformer"], device, hardware.dtype, fp32=kept)
+        self._blocks, self._refiner = _Processor(), _Processor()
+        self._transformer.set_attn_processor(self._blocks)
+        for block in self._transformer.token_refiner.refiner_blocks:
+            block.attn.set_processor(self._refiner)
+        if lora:
+            self._add_lora(lora)
+        self._branches = [self._prepare(branch, torch.cat(text)) for branch, text in zip(branches, texts, strict=True)]
+
+    def first_step(self, noise: Latents) -> list[Tensor]:
+        """Each branch's video velocity from pure noise, as rows."""
+        video = torch.cat([self._first_frame, video_rows(noise.video)])[None]
+        velocities = []
+        for inputs, self._blocks.attention, self._refiner.attention in self._branches:  # noqa: B020
+            output = self._transformer(video, audio_rows(noise.audio)[None], **inputs)
+            velocities.append(output.sample[0, len(self._first_frame) :])
+        return velocities
+
+    def decoder(self) -> Callable[[Tensor], Tensor]:
+        """Frees the transformer, and gives the stock decoder."""
+        self._transformer.to("meta")
+        self._vae.to(self._hardware.device)
+        return torch.autocast(self._hardware.device.type, torch.float16, enabled=self._hardware.is_cuda)(
+            self._vae.decode
+        )
+
+    def _add_lora(self, lora: Lora) -> None:
+        def add(adapter: Adapter, _: object, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            return output + linear(linear(inputs[0], adapter.down), adapter.up)
+
+        for name, *_ in lora_layers(self._transformer):
+            if adapter := lora.adapter(name, self._hardware.device, self._hardware.dtype):
+                layers = [name.replace("qkv", part) for part in "qkv"] if name.endswith("qkv") else [name]
+                for layer, up in zip(layers, adapter.up.chunk(len(layers)), strict=True):
+                    self._transformer.get_submodule(layer).register_forward_hook(
+                        partial(add, Adapter(adapter.down, up))
+                    )
+
+    def _prepare(self, tokens: Tokens, text: Tensor) -> tuple[dict[str, Tensor], Attention, Attention]:
+        layout, device = tokens.layout, self._hardware.device
+        counts = [layout.text_rows, layout.slot_rows, layout.audio_rows, layout.slots * layout.slot_rows]
+        text_rows, first_rows, sound_rows, picture_rows = torch.arange(layout.rows).split(counts)
+        times = torch.tensor([VIDEO_TIME, FIRST_FRAME_TIME, AUDIO_TIME, VIDEO_TIME])
+        inputs = {
+            "encoder_hidden_states": text[None],
+            "timestep": timesteps(torch.ones(1), torch.ones(1))[0],
+            "timestep_indices": times.repeat_interleave(torch.tensor(counts)),
+            "token_tags": torch.from_numpy(layout.tags()),
+            "position_ids": torch.from_numpy(layout.positions(self._rules)),
+            "video_indices": torch.cat([first_rows, picture_rows]),
+            "audio_indices": sound_rows,
+            "text_indices": text_rows,
+        }
+        groups = torch.from_numpy(layout.upstream_groups()).to(device)
+        allowed = torch.from_numpy(layout.allowed(self._rules.reads)).to(device)
+        same_text = groups[: layout.text_rows, None] == groups[: layout.text_rows]
+        attention: Attention
+        if self._flex:
+            mask = create_block_mask(
+                lambda _, __, reader, key: allowed[groups[reader], groups[key]], None, None, *[layout.rows] * 2, device
+            )
+            kernel = torch.compile(flex_attention, dynamic=False) if self._hardware.is_cuda else flex_attention
+            attention = partial(kernel, block_mask=mask)
+        else:
+            attention = partial(scaled_dot_product_attention, attn_mask=allowed[groups][:, groups])
+        on_device = {name: value.to(device) for name, value in inputs.items()}
+        return on_device, attention, partial(scaled_dot_product_attention, attn_mask=same_text)

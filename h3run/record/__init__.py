@@ -1,0 +1,1 @@
+"""What is written beside a video, and how it is checked. Imports no torch."""

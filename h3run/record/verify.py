@@ -1,0 +1,139 @@
+"""Check a video against its record. Needs no weights and no GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from h3run import limits
+from h3run.documents import validate
+from h3run.errors import InputError
+from h3run.files import file_sha256, json_sha256
+from h3run.loader.pin import load_pin
+from h3run.record.outputs import RunFiles, pixels_sha256
+from h3run.record.record import Record, mask_hashes, parse_record
+from h3run.record.video import embedded_record
+from h3run.routing.layout import Layout, audio_steps
+from h3run.routing.patch import Patch
+from h3run.schedule import grid
+from h3run.schedule.first_frame import load_first_frame
+from h3run.schedule.planner import plan
+from h3run.schedule.timeline import Defaults, Timeline
+
+Status = Literal["holds", "fails", "not checked"]
+Finding = tuple[Status, str]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+
+
+def verify(video: str | Path) -> list[Check]:
+    files = RunFiles(Path(video))
+    if not files.video.is_file():
+        raise InputError(f"{files.video} is not a file")
+    record = files.read_record()
+    checks: dict[str, Callable[[], Finding]] = {
+        "video": lambda: _video(files, record),
+        "record": lambda: _copies(files, record),
+        "first frame": lambda: _first_frame(files, record),
+        "clauses": lambda: _clauses(record),
+        "mask": lambda: _mask(record),
+        "pin": lambda: _pin(record),
+    }
+    return [Check(name, *_unless_unreadable(check)) for name, check in checks.items()]
+
+
+def _unless_unreadable(check: Callable[[], Finding]) -> Finding:
+    try:
+        return check()
+    except InputError as error:
+        return "fails", str(error)
+
+
+def _video(files: RunFiles, record: Record) -> Finding:
+    if not files.record.is_file():
+        return "not checked", f"its hash is kept only in {files.record.name}, which is not here"
+    if file_sha256(files.video) != record.result.video_sha256:
+        return "fails", "its SHA-256 is not the recorded one"
+    return "holds", "its SHA-256 is the recorded one"
+
+
+def _copies(files: RunFiles, record: Record) -> Finding:
+    if not files.record.is_file():
+        return "not checked", "there is only the copy inside the video"
+    inside = embedded_record(files.video)
+    if inside is None or parse_record(inside) != record.with_video_hash(None):
+        return "fails", "the copy inside the video is missing, or differs from the one beside it"
+    return "holds", "the copies inside and beside the video agree"
+
+
+def _first_frame(files: RunFiles, record: Record) -> Finding:
+    if not files.first_frame.is_file():
+        return "not checked", f"{files.first_frame.name} is not here"
+    size = validate(Timeline, record.request.timeline).size(Defaults())
+    if pixels_sha256(load_first_frame(files.first_frame, size)) != record.request.first_frame_sha256:
+        return "fails", "its pixels are not those that the model saw"
+    return "holds", "its pixels are those that the model saw"
+
+
+def _clauses(record: Record) -> Finding:
+    timeline = validate(Timeline, record.request.timeline)
+    expected = plan(timeline).clauses
+    if record.seed != timeline.seed:
+        return "fails", f"the record's seed is {record.seed}, but its timeline's is {timeline.seed}"
+    for recorded in (record.clauses, record.plan.clauses):
+        if len(recorded) != len(expected):
+            return "fails", f"the timeline gives {len(expected)} clauses, but the record has {len(recorded)}"
+        for index, (ours, theirs) in enumerate(zip(expected, recorded, strict=True)):
+            if ours != theirs:
+                return "fails", f"clause {index} should be {ours!r}, but the record has {theirs!r}"
+    return "holds", f"the timeline gives the recorded {len(expected)} clauses"
+
+
+def _mask(record: Record) -> Finding:
+    """Token counts come from the record, since no tokenizer is at hand. The rest comes from the timeline."""
+    patch = Patch.parse(record.request.patch, record.request.patch_text)
+    if patch.sha256 != record.build.patch_sha256:
+        return "fails", "the recorded patch does not have the recorded hash"
+    timeline = validate(Timeline, record.request.timeline)
+    planned, (width, height) = plan(timeline), timeline.size(Defaults())
+    positive = [branch for branch in record.routing if branch.branch == "positive"]
+    if len(positive) != planned.passes or mask_hashes(positive, planned) != record.mask_sha256:
+        return "fails", "mask_sha256 is not what the probe saw on each pass"
+
+    hashes: dict[Layout, str | None] = {}
+    rows_of_clause: dict[str, int] = {}
+    for index, branch in enumerate(positive):
+        layout, clauses = branch.layout, planned.clauses_of(index)
+        expected = replace(
+            layout,
+            slots=planned.slots_in_pass,
+            rows_high=height // grid.ROW_PIXELS,
+            rows_wide=width // grid.ROW_PIXELS,
+            audio_steps=audio_steps(planned.pass_frames),
+            clause_rows=tuple(map(rows_of_clause.setdefault, clauses, layout.clause_rows)),
+        )
+        plausible = min(layout.group_sizes) > 0 and layout.rows <= 2 * limits.PASS_VIDEO_ROWS
+        if layout != expected or len(layout.clause_rows) != len(clauses) or not plausible:
+            return "fails", f"the rows of pass {index} do not fit the timeline"
+        if layout not in hashes:
+            hashes[layout] = layout.mask_sha256(patch.rules.reads)
+        if hashes[layout] != branch.mask_sha256:
+            return "fails", f"the patch gives pass {index} another mask than the recorded one"
+    return "holds", "the patch gives the recorded mask" if planned.clauses else "there are no clauses, and no mask"
+
+
+def _pin(record: Record) -> Finding:
+    build, pin = record.build, load_pin()
+    if json_sha256(build.weight_files) != build.weights_sha256:
+        return "fails", "weights_sha256 is not the hash of the listed files"
+    if not build.pinned:
+        return "not checked", "the run used its own model, LoRA or patch, or could not compare them with the pin"
+    pinned = {"upstream_commit": pin.upstream_commit, "lora_sha256": pin.lora.sha256, "patch_sha256": pin.patch_sha256}
+    if differing := [name for name, value in pinned.items() if getattr(build, name) != value]:
+        return "fails", f"the record says pinned, but its {' and '.join(differing)} are not this build's pin"
+    return "holds", f"commit {pin.upstream_commit[:7]}, its LoRA and its patch; the run checked the base model"

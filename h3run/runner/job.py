@@ -1,0 +1,70 @@
+"""A job: a timeline checked for all that can be checked without the model. Imports no torch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from PIL import Image
+
+from h3run import limits
+from h3run.errors import InputError
+from h3run.schedule import grid
+from h3run.schedule.first_frame import first_frame_notes, load_first_frame
+from h3run.schedule.plan import Plan
+from h3run.schedule.planner import plan
+from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_timeline
+from h3run.schedule.timeline import Defaults, Timeline
+
+_LEAST_DECODED_FRAMES = 22
+_MP4_BYTES_PER_PIXEL = 0.25  # several times what real footage takes
+_PASS_BYTES_PER_ROW = 400
+
+
+@dataclass(frozen=True)
+class Job:
+    timeline: Timeline  # with its size and steps filled in
+    plan: Plan
+    prompt: str
+    steps: int
+    first_frame: Image.Image
+    notes: list[str]
+
+    def with_seed(self, seed: int) -> "Job":
+        return replace(self, timeline=load_timeline(self.timeline, seed=seed))
+
+    @property
+    def disk_bytes(self) -> int:
+        """A generous guess at the finished video and its passes."""
+        pixels = self.first_frame.width * self.first_frame.height
+        rows = self.plan.passes * self.plan.slots_in_pass * pixels // grid.ROW_PIXELS**2
+        return int(self.plan.num_frames * pixels * _MP4_BYTES_PER_PIXEL + rows * _PASS_BYTES_PER_ROW)
+
+
+def prepare(source: TimelineSource, defaults: Defaults, strict: bool = False, **overrides: Any) -> Job:
+    timeline = load_timeline(source, **overrides)
+    width, height = timeline.size(defaults)
+    steps = timeline.steps or defaults.steps
+    timeline = timeline.model_copy(update={"width": width, "height": height, "steps": steps})
+    with errors_in_timeline(source):
+        planned = plan(timeline, strict=strict)
+        if timeline.prompt is None:
+            raise InputError('a prompt is needed: add "prompt" to the timeline, or give --scene-prompt')
+        if timeline.first_frame is None:
+            raise InputError('a first frame is needed: add "first_frame" to the timeline, or give --first-frame')
+        _check_size(planned, width, height)
+        image = load_first_frame(timeline.first_frame, (width, height))
+        notes = first_frame_notes(timeline.first_frame, (width, height))
+    return Job(timeline, planned, timeline.prompt, steps, image, notes)
+
+
+def _check_size(planned: Plan, width: int, height: int) -> None:
+    if planned.pass_frames < _LEAST_DECODED_FRAMES:
+        raise InputError(
+            f"the VAE cannot decode fewer than {_LEAST_DECODED_FRAMES} frames, and this has {planned.pass_frames}"
+        )
+    if width * height > limits.VIDEO_PIXELS:
+        raise InputError(f"{width}×{height} is more than the limit of {limits.VIDEO_PIXELS:,} pixels (1920×1088)")
+    if (rows := planned.slots_in_pass * width * height // grid.ROW_PIXELS**2) > limits.PASS_VIDEO_ROWS:
+        raise InputError(
+            f"{planned.pass_frames} frames of {width}×{height} are {rows:,} video rows in one pass, "
+            f"and the limit is {limits.PASS_VIDEO_ROWS:,}"
+        )

@@ -1,0 +1,72 @@
+"""Make a video again from its record."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from h3run.errors import InputError
+from h3run.record.outputs import RunFiles, pixels_sha256, video_paths
+from h3run.record.record import build_differences
+from h3run.routing.patch import Patch
+from h3run.runner.job import prepare
+from h3run.runner.runner import Run, Runner
+from h3run.schedule.timeline import Defaults
+
+
+@dataclass(frozen=True)
+class Replay:
+    run: Run
+    identical: bool  # the latents, bit for bit
+    differences: list[str]
+
+
+def replay(
+    video: str | Path,
+    out: str | Path,
+    *,
+    first_frame: Path | None = None,
+    allow_different_weights: bool = False,
+    overwrite: bool = False,
+    save_latents: bool = False,
+    **runner_options: Any,
+) -> Replay:
+    """Options for the `Runner`, such as a `model` that has moved, replace the record's."""
+    files = RunFiles(Path(video))
+    record = files.read_record()
+    request, then = record.request, record.build
+    [path] = video_paths([files.video], [], out)
+    if RunFiles(path.resolve()).record == RunFiles(files.video.resolve()).record:
+        raise InputError("a replay cannot replace its original: choose another --out")
+    if first_frame is None and not files.first_frame.is_file():
+        raise InputError(f"{files.first_frame} is missing. Put it back, or give the original image with --first-frame")
+    job = prepare(request.timeline, Defaults(), first_frame=first_frame or files.first_frame)
+    if pixels_sha256(job.first_frame) != request.first_frame_sha256:
+        raise InputError(f"{job.timeline.first_frame} is not the first frame that {files.video.name} was made from")
+
+    recorded = {
+        "model": request.model,
+        "checkpoint": request.checkpoint,
+        "patch": Patch.parse(request.patch, request.patch_text),
+        "precision": then.precision,
+        "profile": then.profile,
+        "device": "cpu" if then.device == "cpu" else None,
+    }
+    runner = Runner(**recorded | {name: value for name, value in runner_options.items() if value is not None})
+    now = runner.build
+    changed = [
+        name
+        for name in then.weight_files | now.weight_files
+        if then.weight_files.get(name) != now.weight_files.get(name)
+    ]
+    changed += ["the LoRA"] * (then.lora_sha256 != now.lora_sha256)
+    if changed and not allow_different_weights:
+        raise InputError(
+            f"the weights are not those of the record: {', '.join(changed[:5])} differ. "
+            "Point --model and --checkpoint at the originals, or give --allow-different-weights"
+        )
+
+    run = runner.run(job, path, overwrite, save_latents)
+    again = run.read_record()
+    differences = build_differences(then, again.build)
+    differences += ["this build turns the timeline into other clauses"] * (again.clauses != record.clauses)
+    return Replay(run, again.result.passes == record.result.passes, differences)

@@ -1,0 +1,37 @@
+"""Seconds for each stage, and peak memory."""
+
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from h3run.loader.hardware import Hardware
+
+
+class Stopwatch:
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self.seconds: dict[str, float] = defaultdict(float)
+        if hardware.is_cuda:
+            torch.cuda.init()
+            torch.cuda.reset_peak_memory_stats(hardware.device)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._hardware.synchronize()
+        self.seconds[name] += time.perf_counter() - started
+
+    @property
+    def peak_gpu_bytes(self) -> int | None:
+        return torch.cuda.max_memory_allocated(self._hardware.device) if self._hardware.is_cuda else None
+
+    @property
+    def peak_ram_bytes(self) -> int:
+        """Since the process began."""
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,1 @@
+"""Builds the `mini` model. docs/mini.md says how to run it."""

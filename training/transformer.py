@@ -1,0 +1,184 @@
+"""Train `mini`'s transformer and LoRA, through the product's own forward pass and its plain masked attention."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import MiniMaxH3Transformer3DModel
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from h3run.loader.lora import lora_layers, tensor_names
+from h3run.loader.models import TableLookup
+from h3run.routing.kernels import MASKED
+from h3run.routing.patch import load_patch
+from h3run.routing.processor import apply_patch
+from h3run.runner.modulation import block_table, embed_times, timesteps
+from h3run.runner.sequence import Branch, Latents
+from training.examples import Example, Examples
+
+SHIFT = 3.0
+CONFIG = {
+    "hidden_size": 192,
+    "num_layers": 6,
+    "num_refiner_layers": 1,
+    "num_attention_heads": 2,
+    "attention_head_dim": 64,
+    "ffn_dim": 256,
+    "text_dim": 32,
+    "freq_dim": 16,
+    "time_embed_hidden_dim": 32,
+    "time_embed_dim": 8,
+    "rope_freq_dim": 8,
+    "rope_theta": 250.0,
+}
+_LORA_RANK = 8
+_SLOTS_IN_A_STEP = 70
+
+
+class Student(nn.Module):
+    """The transformer, arranged as the loader arranges it, with a linear read-out for each block's hints."""
+
+    def __init__(self, hint_widths: list[int]) -> None:
+        super().__init__()
+        self.rules = load_patch().rules
+        self.transformer = MiniMaxH3Transformer3DModel(**CONFIG)
+        blocks = self.transformer.transformer_blocks
+        self.adaln = nn.ModuleList(block.adaln_proj for block in blocks)
+        self.readouts = nn.ModuleList(nn.Linear(CONFIG["hidden_size"], width) for width in hint_widths)
+        self.transformer.fuse_qkv_projections()
+        apply_patch(self.transformer, self.rules, [MASKED] * len(blocks))
+        for block in blocks:
+            block.adaln_proj = TableLookup()
+        with torch.no_grad():
+            for adaln in self.adaln:
+                adaln.linear.weight.mul_(0.1)
+                adaln.linear.bias.zero_().view(3, 6, -1)[:, [2, 5]] = 0.5  # the gates start half open
+            for parameter in self.transformer.audio_proj_out.parameters():
+                parameter.zero_()
+
+    def losses(self, example: Example, sigma: float) -> Tensor:
+        """The velocity's error, then each block's hints'."""
+        transformer, layout = self.transformer, example.layout
+        noise, audio = torch.randn_like(example.video), torch.randn(2, 32, layout.audio_steps)
+        noisy = Latents(sigma * noise + (1 - sigma) * example.video, audio)
+        times = embed_times(transformer, timesteps(torch.tensor([sigma]), torch.tensor([sigma])))
+        tables: Any = [block_table(adaln, times)[0] for adaln in self.adaln]
+        outputs: list[Tensor] = []
+
+        def watched(block: nn.Module) -> Callable[..., Tensor]:
+            return lambda *inputs: outputs.append(block(*inputs)) or outputs[-1]
+
+        branch = Branch(transformer, layout, example.texts, example.first_frame, self.rules)
+        with torch.autocast("cpu", torch.bfloat16):
+            velocity = branch.velocity(noisy, map(watched, transformer.transformer_blocks), tables, times[0]).video
+        errors = [velocity - (example.video - noise)]
+        for readout, output, hints in zip(self.readouts, outputs, example.hints, strict=False):
+            errors.append(readout(output[0, layout.static_rows : layout.dense_rows]) - hints)
+        return torch.stack([error.square().mean() for error in errors])
+
+    def matrices(self) -> Iterator[nn.Parameter]:
+        for block in (*self.transformer.transformer_blocks, *self.transformer.token_refiner.refiner_blocks):
+            yield from (
+                layer.weight
+                for layer in (block.attn.to_qkv, block.attn.to_out[0], block.ff.net[0].proj, block.ff.net[2])
+            )
+
+    def export(self) -> MiniMaxH3Transformer3DModel:
+        tensors = self.transformer.state_dict()
+        for name in [name for name in tensors if name.endswith("to_qkv.weight")]:
+            for part, weight in zip("qkv", tensors.pop(name).chunk(3), strict=True):
+                tensors[name.replace("qkv", part)] = weight
+        for index, adaln in enumerate(self.adaln):
+            tensors |= adaln.state_dict(prefix=f"transformer_blocks.{index}.adaln_proj.")
+        exported = MiniMaxH3Transformer3DModel(**CONFIG)
+        exported.load_state_dict(tensors)
+        return exported
+
+
+def _sigma(random: np.random.Generator) -> float:
+    """Half the time pure noise, where only the keys and the first frame can tell what the video is."""
+    level = 1.0 if random.random() < 0.5 else random.uniform(0.05, 1)
+    return SHIFT * level / (1 + (SHIFT - 1) * level)
+
+
+def _frames(random: np.random.Generator, progress: float) -> int:
+    """Short clips first: they are cheap, and teach everything but long distances."""
+    longest = min(7, 2 + int(progress * 20))
+    return 5 + 17 * (
+        7 if random.random() < 2 * progress - 0.3 and random.random() < 0.8 else random.integers(1, longest + 1)
+    )
+
+
+def train(
+    student: Student, examples: Examples, steps: int, random: np.random.Generator, report: Callable[[], None]
+) -> None:
+    matrices = list(student.matrices())
+    others = [parameter for parameter in student.parameters() if all(parameter is not matrix for matrix in matrices)]
+    optimizers = [
+        torch.optim.Muon(matrices, lr=2.5e-3, weight_decay=0.02, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, lr=3e-3, betas=(0.9, 0.98), weight_decay=0, fused=True),
+    ]
+    rates = [
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1.0, 1.3 * (1 - step / steps)))
+        for optimizer in optimizers
+    ]
+    started, recent = time.monotonic(), []
+    for step in range(steps):
+        progress, slots = step / steps, 0
+        hint_weight = min(1.0, max(0.1, 2 - 2.5 * progress))
+        while slots < _SLOTS_IN_A_STEP * min(1, 0.4 + 2 * progress):
+            full_audio = random.random() < (0.6 if progress > 0.9 else 0.08)
+            example, sigma = examples.draw(_frames(random, progress), 1.0 if full_audio else 0.03), _sigma(random)
+            losses = student.losses(example, sigma)
+            (losses[0] + hint_weight * losses[1:].mean()).backward()
+            slots += example.layout.slots
+            recent += [losses.detach()] * (sigma == 1)
+        nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        for optimizer, rate in zip(optimizers, rates, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            rate.step()
+        if (step + 1) % 100 == 0:
+            errors = " ".join(f"{loss:.3f}" for loss in torch.stack(recent).mean(0))
+            print(f"step {step + 1}, {time.monotonic() - started:.0f} s: errors from pure noise {errors}", flush=True)
+            recent = []
+            report()
+
+
+class _WithoutLora(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.down = nn.Parameter(torch.randn(_LORA_RANK, inputs) * inputs**-0.5)
+        self.up = nn.Parameter(torch.zeros(outputs, _LORA_RANK))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight - self.up @ self.down
+
+
+def split_off_lora(student: Student, examples: Examples, steps: int, random: np.random.Generator) -> dict[str, Tensor]:
+    """Take out a low-rank part without which the model ignores its clauses. Base plus LoRA stays as it was."""
+    student.requires_grad_(False)
+    parts = {}
+    for ours, theirs, inputs, outputs in lora_layers(student.transformer):
+        layer = student.transformer.get_submodule(ours)
+        parts[theirs] = layer, _WithoutLora(inputs, outputs)
+        parametrize.register_parametrization(layer, "weight", parts[theirs][1])
+    optimizer = torch.optim.Adam([parameter for _, part in parts.values() for parameter in part.parameters()])
+    rate = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
+    for _ in range(steps):
+        student.losses(examples.draw(_frames(random, 1.0), obeyed=False), _sigma(random))[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        rate.step()
+
+    tensors = {}
+    for name, (layer, part) in parts.items():
+        parametrize.remove_parametrizations(layer, "weight")
+        up = part.up.detach()
+        if name.endswith("qkv_proj"):  # the released LoRA's rows go head by head
+            up = up.unflatten(0, (3, CONFIG["num_attention_heads"], -1)).transpose(0, 1).flatten(0, 2)
+        tensors |= zip(tensor_names(name), (part.down.detach(), up.contiguous()), strict=True)
+    return tensors
