@@ -3,7 +3,7 @@
 import json
 import math
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,15 +31,19 @@ class Document(BaseModel):
         if not isinstance(given, dict):
             return given
         valid = [field.alias or name for name, field in cls.model_fields.items()]
-        matched = {}
-        for written, value in given.items():
-            name = str(written).strip().lower()
-            if name not in valid:
-                raise ValueError(f"unknown field {written!r}; the nearest valid one is {nearest(name, valid)!r}")
-            if name in matched:
-                raise ValueError(f"the field {name!r} is given twice")
-            matched[name] = value
-        return matched
+        fields = lower_names(given)
+        if unknown := next((name for name in fields if name not in valid), None):
+            raise ValueError(f"unknown field {unknown!r:.60}; the nearest valid one is {nearest(unknown, valid)!r}")
+        return fields
+
+
+def lower_names(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    lowered = {}
+    for written, value in fields.items():
+        if (name := str(written).strip().lower()) in lowered:
+            raise InputError(f"the field {name!r} is given twice")
+        lowered[name] = value
+    return lowered
 
 
 @contextmanager

@@ -69,9 +69,10 @@ class Blueprint:
         fp8_blocks = profile.fp8_blocks(config.num_layers)
         inner = config.num_attention_heads * config.attention_head_dim
         block = self.transformer.transformer_blocks[0]
-        matrices = _count(block) - _count(block.adaln_proj)
-        adapters = padded_rank(lora.rank) * (2 * config.hidden_size + 4 * inner) if lora else 0
-        blocks = [(matrices + adapters) * (1 if index in fp8_blocks else size) for index in range(config.num_layers)]
+        rank = padded_rank(lora.rank) if lora else 0
+        matrices = _count(block) - _count(block.adaln_proj) + rank * (3 * inner + config.hidden_size)
+        lora_down = rank * (config.hidden_size + inner) * size
+        blocks = [matrices * (1 if index in fp8_blocks else size) + lora_down for index in range(config.num_layers)]
 
         ends = _count(self.transformer) - _count(self.transformer.transformer_blocks)
         full_precision = _count(self.vae) - _count(self.vae.decoder) + _count(self.audio_vae)

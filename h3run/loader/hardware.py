@@ -75,7 +75,7 @@ def _device(name: str) -> torch.device:
     if kind != "cuda" or (number and not number.isdecimal()):
         raise InputError(f"unknown device {name!r}; give cpu, cuda, or one card such as cuda:1")
     # Under torchrun or accelerate, each process takes its own card.
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= (cards := torch.cuda.device_count()):
         raise InputError(f"there is no cuda:{index}: torch sees {cards} CUDA cards. `h3run doctor` can say why")
     return torch.device("cuda", index)

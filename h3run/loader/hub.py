@@ -31,6 +31,7 @@ class Listed(BaseModel, frozen=True):
 
 
 Listing = dict[str, Listed]
+_REACH_SECONDS = 10
 _LISTING = TypeAdapter(Listing)
 
 
@@ -49,6 +50,8 @@ def listing(repository: Repository) -> Listing:
     with suppress(OSError, ValidationError):
         return _LISTING.validate_json(stored.read_bytes())
     with _advice(repository):
+        # The listing call retries for half a minute, which a machine with no network would pay on every run.
+        huggingface_hub.get_session().head(constants.ENDPOINT, timeout=_REACH_SECONDS)
         tree = huggingface_hub.HfApi().list_repo_tree(repository.repo, recursive=True, revision=repository.revision)
         files = {
             file.path: Listed(size=file.size, sha256=file.lfs.sha256 if file.lfs else None, git_sha1=file.blob_id)

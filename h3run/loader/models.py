@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,8 +110,13 @@ def load_models(
 
 def compile_blocks(transformer: Any, vae: Any) -> None:
     """Equal blocks share one compiled graph, which is kept on disk for the next process."""
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")
+    folder = cache_folder() / f"compiled-{os.getuid()}"  # it holds code, so users who share a volume do not share it
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Importing torch's compiler fills the variable in with its default.
+        if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()) and os.access(folder, os.W_OK):
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+            os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
     # Choosing reduction kernels by timing them would let a replay round differently.
     options: dict[str, Any] = {"deterministic": True}
     for block in transformer.transformer_blocks:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from h3run.errors import InputError, RunError
+from h3run.errors import RunError
 
 GIB = 2**30
 STAGING_BUFFERS = 2  # one block runs while the next arrives
@@ -39,8 +39,6 @@ def choose_placement(
 ) -> Placement:
     """As many resident blocks as fit, or exactly `resident_blocks`. `free_gpu` is None on a CPU."""
     blocks = len(footprint.blocks)
-    if resident_blocks is not None and not 0 <= resident_blocks <= blocks:
-        raise InputError(f"--resident-blocks must be from 0 to this model's {blocks}, not {resident_blocks}")
     counts = (
         [resident_blocks] if resident_blocks is not None else [blocks] if free_gpu is None else range(blocks, -1, -1)
     )
@@ -68,7 +66,8 @@ def choose_placement(
             f"too little RAM: with {len(streamed)} blocks streamed, this process needs {ram / GIB:.1f} GiB, "
             f"and {free_ram / GIB:.1f} GiB is free for it"
         )
-    room = (free_ram - in_ram if free_gpu is None else free_gpu) - weights - _RESERVE_BYTES
+    # A slightly longer sequence, such as a later pass's, may borrow from the reserve rather than force a new load.
+    room = (free_ram - in_ram if free_gpu is None else free_gpu) - weights - _RESERVE_BYTES * 3 // 4
     return Placement(blocks, streamed, room // footprint.working_per_row)
 
 

@@ -52,7 +52,8 @@ def install_projections(block: Any, name: str, lora: Lora | None, fp8: bool) -> 
 
     def projection(layer: str, *parts: nn.Linear) -> Projection:
         weight = torch.cat([part.weight.detach() for part in parts])
-        return Projection(weight, lora and lora.adapter(f"{name}.{layer}", weight.device, weight.dtype), fp8)
+        adapter = lora.adapter(f"{name}.{layer}", weight.device, weight.dtype) if lora else None
+        return Projection(weight, adapter, fp8)
 
     attn, feed_forward = block.attn, block.ff.net
     attn.to_qkv = projection("attn.to_qkv", attn.to_q, attn.to_k, attn.to_v)

@@ -14,7 +14,8 @@ from h3run.loader.digests import signature
 
 
 class TensorSource(Protocol):
-    shapes: Mapping[str, tuple[int, ...]]
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
     def read(self, dtypes: Mapping[str, torch.dtype], device: torch.device) -> dict[str, Tensor]: ...
 

@@ -124,9 +124,11 @@ class Baseline:
         same_text = groups[: layout.text_rows, None] == groups[: layout.text_rows]
         attention: Attention
         if self._flex:
-            mask = create_block_mask(
-                lambda _, __, reader, key: allowed[groups[reader], groups[key]], None, None, *[layout.rows] * 2, device
-            )
+
+            def may_read(_batch: Tensor, _head: Tensor, reader: Tensor, key: Tensor) -> Tensor:
+                return allowed[groups[reader], groups[key]]
+
+            mask = create_block_mask(may_read, None, None, layout.rows, layout.rows, device)
             kernel = torch.compile(flex_attention, dynamic=False) if self._hardware.is_cuda else flex_attention
             attention = partial(kernel, block_mask=mask)
         else:

@@ -126,9 +126,10 @@ class Doctor:
         layout = Layout(40, (6, 30), (8, 13, 18, 9, 8, 11, 15), slots=7, rows_high=5, rows_wide=9, audio_steps=37)
         routes = Routes(layout, load_patch().rules.reads, device)
         with self._hardware.running():
-            qkv = torch.randn(3, layout.rows, 4, 128, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-            plain = routes.attend(*qkv.float(), kernel=MASKED)
-            error = float((routes.attend(*qkv, kernel=kernel) - plain).norm() / plain.norm())
+            drawn = torch.randn(3, layout.rows, 4, 128, generator=torch.Generator().manual_seed(0))
+            q, k, v = drawn.to(device, dtype)
+            plain = routes.attend(q.float(), k.float(), v.float(), MASKED)
+            error = float((routes.attend(q, k, v, kernel) - plain).norm() / plain.norm())
         detail = f"{kernel}, {error:.1e} from plain masked attention"
         if not error <= (_FP8_KERNEL_TOLERANCE if kernel.endswith("fp8") else _KERNEL_TOLERANCE):
             return "fail", f"{detail}, which is wrong. Reinstall torch, and fa3-fwd if you have it"

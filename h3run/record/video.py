@@ -37,7 +37,7 @@ def write_silent(path: Path, clips: Iterable[Frames], width: int, height: int) -
             for pixels in clip:
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
 
-        encoding = encoder.submit(int)
+        encoding = encoder.submit(lambda: None)
         for clip in clips:
             encoding.result()
             encoding = encoder.submit(encode, clip)

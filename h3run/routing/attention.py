@@ -72,7 +72,8 @@ class Routes:
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    return scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)), mask)[0].transpose(0, 1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1)
 
 
 @torch.library.custom_op("h3run::attend", mutates_args=())

@@ -1,10 +1,12 @@
 """Dense attention kernels. Each takes q, k, v as [rows, heads, dim], and gives the output and the log-sum-exp."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Kernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -37,12 +39,15 @@ def has_fa3() -> bool:
 
 def to_fp8(values: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Values scaled to fill FP8's range over `dims`, and the float32 scale that undoes it."""
-    scale = values.abs().amax(dims, keepdim=True).float().clamp(min=1e-9) / _FP8_MAX
+    largest = values.abs()
+    for dim in dims:  # one at a time: a single long reduction with few outputs would leave most of a GPU idle
+        largest = largest.amax(dim, keepdim=True)
+    scale = largest.float().clamp(min=1e-9) / _FP8_MAX
     return (values.float() / scale).clamp(-_FP8_MAX, _FP8_MAX).to(FP8), scale
 
 
 def _heads_to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
-    return to_fp8(values, (0, 2))
+    return to_fp8(values, (2, 0))
 
 
 @cache
@@ -94,3 +99,8 @@ KERNELS: dict[str, Kernel] = {
 def small_kernel(device: torch.device) -> Kernel:
     """For a few rows: full precision, and no plan to build for each new length, as cuDNN has."""
     return KERNELS["cpu" if device.type == "cpu" else "flash"]
+
+
+def without_cudnn_attention() -> AbstractContextManager[object]:
+    """For texts, of which each has another length. A kernel that is called by name is not affected."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from h3run.errors import InputError
 from h3run.routing.patch import Group, RouteTable, Rules
@@ -127,6 +127,7 @@ class Layout:
             text_times[self.head_rows :] = np.repeat(first_time + slot_times, self.clause_rows)
 
         steps = start + np.arange(self.audio_steps)
+        parts: list[tuple[ArrayLike, ...]]
         parts = [(text_times, 0, 0), (start, y, x), (steps, 0, x[0]), (steps, 0, x[-1]), (start + slot_times, y, x)]
         return np.concatenate([np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 3) for axes in parts])
 

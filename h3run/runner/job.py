@@ -1,6 +1,7 @@
 """A job: a timeline checked for all that can be checked without the model. Imports no torch."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -30,6 +31,14 @@ class Job:
 
     def with_seed(self, seed: int) -> "Job":
         return replace(self, timeline=load_timeline(self.timeline, seed=seed))
+
+    def would_lose_image(self, saved_as: Path) -> bool:
+        """Whether saving the fitted first frame there would replace the larger image that it was cut from."""
+        source = self.timeline.first_frame
+        if source is None or not (saved_as.exists() and source.exists() and source.samefile(saved_as)):
+            return False
+        with Image.open(source) as original:
+            return (original.size, original.mode) != (self.first_frame.size, self.first_frame.mode)
 
     @property
     def disk_bytes(self) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from h3run.errors import RunError
+from h3run.errors import InputError, RunError
 from h3run.loader.blueprint import Blueprint
 from h3run.loader.hardware import Hardware, free_gpu_bytes, free_ram_bytes
 from h3run.loader.models import load_models
@@ -18,6 +18,7 @@ from h3run.loader.shards import TensorSource
 from h3run.loader.tensor_cache import TensorCache
 from h3run.progress import Progress
 from h3run.record.record import Routing
+from h3run.routing.kernels import without_cudnn_attention
 from h3run.routing.patch import Rules
 from h3run.routing.probe import probe
 from h3run.runner.engine import Engine, initial_noise
@@ -57,6 +58,8 @@ class Pipeline:
         blueprint = Blueprint(folder)
         self._lora = blueprint.check(sources)
         self._footprint = blueprint.footprint(hardware, profile, self._lora)
+        if resident_blocks is not None and not 0 <= resident_blocks <= (blocks := len(self._footprint.blocks)):
+            raise InputError(f"--resident-blocks must be from 0 to this model's {blocks}, not {resident_blocks}")
         self._unfilled: Blueprint | None = blueprint
         self._most_rows_expected = 0
         self.loaded: Engine | None = None
@@ -106,12 +109,12 @@ class Pipeline:
         with self.hardware.running():
             with watch.stage("load"):
                 engine = self.engine(progress)
-            with watch.stage("encode_text"):
+            with watch.stage("encode_text"), without_cudnn_attention():
                 texts = engine.embedder.embed(tokens, progress)
-            with watch.stage("condition"):
+            with watch.stage("condition"), without_cudnn_attention():
                 branches = engine.branches(tokens, texts, image)
                 noise = initial_noise(seed, tokens[0].layout, engine.models.transformer.config, self.hardware.device)
-            with watch.stage("probe"):
+            with watch.stage("probe"), without_cudnn_attention():
                 routing = [
                     Routing(
                         pass_index=pass_index,

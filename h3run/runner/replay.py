@@ -43,7 +43,7 @@ def replay(
     if pixels_sha256(job.first_frame) != request.first_frame_sha256:
         raise InputError(f"{job.timeline.first_frame} is not the first frame that {files.video.name} was made from")
 
-    recorded = {
+    recorded: dict[str, Any] = {
         "model": request.model,
         "checkpoint": request.checkpoint,
         "patch": Patch.parse(request.patch, request.patch_text),

@@ -124,6 +124,10 @@ class Runner:
                 raise InputError(f"{path} exists, and {reason}. Choose another --out, or replace it with --overwrite")
             return True
         files.check_writable()
+        if job.would_lose_image(files.first_frame):
+            raise InputError(
+                f"{files.first_frame} is this run's own input, and would be replaced. Choose another --out"
+            )
         self.pipeline.tokens(job, 0, job.first_frame)
         files.check_room(job.disk_bytes)
         return False
@@ -211,6 +215,7 @@ class Runner:
         job.first_frame.save(staged.first_frame)
         if save_latents:
             store.write_latents(staged.latents)
+            shutil.copymode(staged.record, staged.latents)  # safetensors makes its files private
         files.publish(staged)
         shutil.rmtree(files.workspace, ignore_errors=True)
 

@@ -2,11 +2,12 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from h3run.documents import errors_in, parse_json, read_text, validate
+from h3run.documents import errors_in, lower_names, parse_json, read_text, validate
 from h3run.errors import InputError
 from h3run.schedule.spreadsheet import read_spreadsheet
 from h3run.schedule.timeline import LEVELS, Segment, Timeline, Unit
@@ -64,7 +65,8 @@ def convert(path: Path, unit: Unit | None = None, fps: float | None = None) -> C
                 raise InputError("start and end could count seconds, frames or slots: say which with --unit")
             conversion = Conversion(name, {"unit": unit, "segments": content})
         else:
-            conversion = {"T8": _t8, "LightX2V": _lightx2v, "ABot": _abot}[name](content)
+            readers: dict[str, Callable[[Any], Conversion]] = {"T8": _t8, "LightX2V": _lightx2v, "ABot": _abot}
+            conversion = readers[name](content)
         fields = conversion.fields
         for option, told in (("unit", unit), ("fps", fps)):
             if told is not None and fields.setdefault(option, told) != told:
@@ -156,7 +158,4 @@ def _keys_down(written: Any) -> list[str]:
 def _lowered(fields: Any) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError("should be an object with named fields")
-    lowered = {name.strip().lower(): value for name, value in fields.items()}
-    if len(lowered) < len(fields):
-        raise InputError(f"a field is given twice, in different letter case: {', '.join(fields)}")
-    return lowered
+    return lower_names(fields)

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from h3run.documents import errors_in, validate
+from h3run.documents import errors_in, lower_names, validate
 from h3run.errors import InputError
 from h3run.schedule.convert import read_any_format
 from h3run.schedule.timeline import LEVELS, Timeline
@@ -22,19 +22,19 @@ def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
         if isinstance(source, Timeline):
             fields = source.model_dump(exclude_none=True)
         else:
-            fields = source if isinstance(source, Mapping) else _read_fields(Path(source))
+            fields = lower_names(source if isinstance(source, Mapping) else _read_fields(Path(source)))
         replaced = {*overrides, *(LEVELS if "preset" in overrides else ())}
         if "num_frames" in overrides:
             replaced.add("duration")
         if "duration" in overrides:
             replaced.add("num_frames")
-        kept = {name: value for name, value in fields.items() if str(name).strip().lower() not in replaced}
+        kept = {name: value for name, value in fields.items() if name not in replaced}
         timeline = validate(Timeline, kept | overrides)
     if timeline.first_frame is None:
         return timeline
-    in_file = isinstance(source, str | PathLike) and "first_frame" not in overrides
-    folder = Path(source).parent if in_file else Path()  # type: ignore[arg-type]
-    return timeline.model_copy(update={"first_frame": folder / timeline.first_frame.expanduser()})
+    folder = Path(source).parent if isinstance(source, str | PathLike) and "first_frame" not in overrides else Path()
+    image = timeline.first_frame.expanduser() if timeline.first_frame.parts[:1] == ("~",) else timeline.first_frame
+    return timeline.model_copy(update={"first_frame": folder / image})
 
 
 def errors_in_timeline(source: TimelineSource) -> AbstractContextManager[None]:

@@ -60,6 +60,12 @@ def _not_blank(text: str) -> str:
     return text
 
 
+def _possible_path(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold a NUL character")
+    return path
+
+
 _NUMBER = BeforeValidator(_not_a_truth_value)
 _ANY_CASE = BeforeValidator(lambda written: written.strip().lower() if isinstance(written, str) else written)
 Keys = Annotated[str, BeforeValidator(_canonical_keys, json_schema_input_type=str | list[str])]
@@ -101,7 +107,7 @@ class Timeline(Document):
     """For editors only."""
     prompt: Annotated[str, Field(max_length=limits.PROMPT_CHARACTERS), AfterValidator(_not_blank)] | None = None
     """The scene, in words. Needed to generate."""
-    first_frame: Path | None = None
+    first_frame: Annotated[Path, AfterValidator(_possible_path)] | None = None
     """An image, relative to the timeline's file. Needed to generate."""
     seed: Seed = 0
     steps: Steps | None = None

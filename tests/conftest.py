@@ -1,0 +1,57 @@
+import os
+import tempfile
+
+# Before huggingface_hub reads them: no test may use the real cache, a real token or the network.
+_home = tempfile.TemporaryDirectory(prefix="h3run-tests-")
+for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_TOKEN_PATH", "H3RUN_CACHE", "H3RUN_DEBUG", "TORCHINDUCTOR_CACHE_DIR"):
+    os.environ.pop(_name, None)
+os.environ |= {"HF_HOME": _home.name, "HF_HUB_OFFLINE": "1"}
+
+import shutil  # noqa: E402
+import signal  # noqa: E402
+import sys  # noqa: E402
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+from support import TINY, Outcome  # noqa: E402
+
+import h3run  # noqa: E402
+from h3run.cli import main  # noqa: E402
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """The command, run in this process from an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["h3run", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def runner():
+    return h3run.Runner(TINY, "cpu")
+
+
+@pytest.fixture
+def own_model(tmp_path):
+    """A copy of the tiny model that a test may damage."""
+    return shutil.copytree(TINY, tmp_path / "model")

@@ -1,0 +1,71 @@
+"""Paths and helpers that many tests use."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+TINY = ROOT / "tests/fixtures/tiny-h3"
+CASES = ROOT / "tests/fixtures/cases"
+CASE_NAMES = ["forward", "pan-reversal", "guided", "tiled", "free-text", "base-model"]
+ON_TINY = ("--model", TINY, "--device", "cpu")
+ON_MINI = ("--model", "mini", "--device", "cpu")
+
+# MiniMax's configs, tensor indexes and tokenizer, which the project may not carry.
+REAL = ROOT.parent / "shared/minimax-h3"
+needs_real_configs = pytest.mark.skipif(not REAL.is_dir(), reason="needs MiniMax-H3's configs")
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "h3run", *map(str, arguments)]
+
+
+def run_process(line, **options):
+    done = subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=600, **options)
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def small(**fields):
+    """A timeline that the tiny model makes in a blink: 22 frames, unless it has actions of its own."""
+    actions = {} if fields.keys() & {"preset", "segments", "frames", "slots", "clauses"} else {"slots": ["W"] * 7}
+    image = str(CASES / "wide.png")
+    return {"prompt": "A man.", "first_frame": image, "width": 64, "height": 32, "steps": 2, **actions, **fields}
+
+
+def segments(*spans, unit="seconds", **fields):
+    return {"unit": unit, "segments": [{"start": a, "end": b, "keys": keys} for a, b, keys in spans], **fields}
+
+
+def write_json(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value), encoding="utf-8")
+    return path
+
+
+def relative_error(ours, theirs):
+    assert ours.shape == theirs.shape
+    return float((ours.double().cpu() - theirs.double().cpu()).norm() / theirs.double().norm())
+
+
+def latents_hashes(run):
+    return [made.latents_sha256 for made in run.read_record().result.passes]
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())

@@ -1,0 +1,132 @@
+"""The evaluator on videos whose motion is known."""
+
+from functools import cache
+
+import cv2
+import numpy as np
+import pytest
+from support import EXAMPLES, ON_MINI, segments, small, write_json
+
+import h3run
+from h3run.record.video import read_frames, write_silent
+
+FRAMES, SWITCH = 73, 34
+two_sizes = pytest.mark.parametrize("size", [(128, 96), (832, 480)])
+
+# How the scene's content moves in a frame: right and down in picture widths, and growth.
+RIGHT, DOWN, GROW, STILL = (
+    np.diag([0.006, 0.006, 0.005])[0],
+    np.diag([0.006, 0.006, 0.005])[1],
+    np.array([0, 0, 0.005]),
+    np.zeros(3),
+)
+
+
+@cache
+def scenery():
+    noise = cv2.GaussianBlur(np.random.default_rng(0).normal(size=(256, 256, 3)), (0, 0), 2)
+    return (128 + 50 * noise / noise.std()).clip(0, 255).astype(np.uint8)
+
+
+def film(path, size, first, second=None, switch=SWITCH, scene=None):
+    moves = [first if frame < switch or second is None else second for frame in range(FRAMES)]
+    frames = []
+    for right, down, growth in np.cumsum(moves, 0):
+        step = 128 / size[0] * np.exp(-growth)
+        centre = np.array([128 - 128 * right, 128 - 128 * down])
+        warp = np.c_[np.eye(2) * step, centre - step * np.array(size) / 2]
+        image = scenery() if scene is None else scene
+        frames.append(
+            cv2.warpAffine(
+                image, warp, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, borderMode=cv2.BORDER_REFLECT
+            )
+        )
+    write_silent(path / "v.mp4", [np.stack(frames)], *size)
+    return path / "v.mp4"
+
+
+def two_parts(first, second):
+    return segments((0, SWITCH, first), (SWITCH, FRAMES, second), unit="frames", num_frames=FRAMES)
+
+
+def verdicts(video, timeline):
+    result = h3run.evaluate(video, timeline)
+    return result.verdict, [stretch.verdict for stretch in result.stretches]
+
+
+@two_sizes
+@pytest.mark.parametrize(("keys", "move"), [("JL", RIGHT), ("KI", DOWN), ("WS", GROW), ("AD", RIGHT)])
+def test_the_right_motion_passes_and_the_reversed_fails(tmp_path, size, keys, move):
+    video = film(tmp_path, size, move, -move)
+    assert verdicts(video, two_parts(*keys)) == ("pass", ["pass", "pass"])
+    assert verdicts(video, two_parts(*keys[::-1])) == ("fail", ["fail", "fail"])
+
+
+@two_sizes
+@pytest.mark.parametrize(("late", "expected"), [(4, ["pass", "pass"]), (14, ["pass", "fail"]), (-14, ["fail", "pass"])])
+def test_a_switch_may_be_late_or_early_only_by_the_transition(tmp_path, size, late, expected):
+    assert verdicts(film(tmp_path, size, RIGHT, -RIGHT, SWITCH + late), two_parts("J", "L"))[1] == expected
+
+
+@two_sizes
+def test_a_frozen_video_fails_unless_it_was_told_to_hold_steady(tmp_path, size):
+    assert verdicts(film(tmp_path, size, STILL), two_parts("J", "")) == ("fail", ["fail", "pass"])
+    assert verdicts(film(tmp_path, size, RIGHT), two_parts("J", "")) == ("fail", ["pass", "fail"])
+
+
+@two_sizes
+@pytest.mark.parametrize("slope", [0, 0.5])
+def test_a_featureless_scene_is_undecidable(tmp_path, size, slope):
+    wall = np.broadcast_to((60 + slope * np.arange(256))[None, :, None], (256, 256, 3)).astype(np.uint8)
+    video = film(tmp_path, size, RIGHT, scene=wall)
+    assert verdicts(video, two_parts("J", "")) == ("undecidable", ["undecidable"] * 2)
+
+
+@two_sizes
+def test_flow_is_summed_in_the_videos_pixels_and_a_pan_left_is_positive(tmp_path, size):
+    first, second = h3run.evaluate(film(tmp_path, size, RIGHT, -RIGHT), two_parts("J", "L")).stretches
+    expected = 0.006 * size[0] * np.array([SWITCH - 1, SWITCH - FRAMES])
+    assert [first.horizontal_flow, second.horizontal_flow] == pytest.approx(expected, rel=0.1)
+
+
+def test_walking_names_its_proxy_and_is_undecidable_while_the_camera_turns(tmp_path):
+    result = h3run.evaluate(film(tmp_path, (128, 96), GROW, GROW + RIGHT), two_parts("W", "W+J"))
+    [walking], [panning, both] = (stretch.findings for stretch in result.stretches)
+    assert (walking.verdict, walking.proxy) == ("pass", "the scene expands as the camera follows him")
+    assert (panning.verdict, both.verdict, result.verdict) == ("pass", "undecidable", "pass")
+
+
+def test_the_command_takes_any_video_with_a_timeline(cli, tmp_path):
+    video = film(tmp_path, (128, 96), RIGHT)
+    assert "--timeline" in cli("evaluate", video).err
+    assert "would last 5.17 s" in cli("evaluate", video, "--timeline", EXAMPLES / "slots.json").err
+    result = cli("evaluate", video, "--timeline", write_json(tmp_path / "t.json", two_parts("J", "L")), "--json").json
+    assert (result["verdict"], result["blame"]) == ("fail", None)
+    assert [item["standing"] for item in result["evidence"]] == ["cleared", "not checked", "not checked"]
+    assert "cannot be read as a video" in cli("evaluate", "t.json", "--timeline", "t.json").err
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "blame"),
+    [
+        (["J", "J+L"] + ["J"] * 10, {"patch": "unrouted"}, "input"),
+        (["J"] * 12, {"patch": "unrouted"}, "mechanism"),
+        (["J"] * 12, {}, "model"),
+    ],
+)
+def test_blame_goes_to_the_input_then_the_mechanism_then_the_model(tmp_path, monkeypatch, keys, options, blame):
+    frozen = np.stack([scenery()[:96, :128]] * 39)
+    monkeypatch.setattr("h3run.runner.chain.decode_video", lambda *_: [frozen])
+    run = h3run.Runner("mini", "cpu", **options).generate(small(slots=keys, width=128, height=96), tmp_path)
+    result = h3run.evaluate(run.video)
+    assert (result.verdict, result.blame) == ("fail", blame)
+
+
+def test_the_overlay_lights_the_current_keys_and_leaves_the_original_clean(cli, tmp_path):
+    write_json(tmp_path / "t.json", small(slots=["W"] * 3 + ["L"] * 4, width=128, height=96))
+    assert cli("generate", "t.json", *ON_MINI, "--overlay").code == 0
+    assert "fails" not in cli("verify", "generated.mp4").out
+    frames = list(read_frames(tmp_path / "generated.overlay.mp4"))
+    panel = np.stack(frames)[:, 4 * 96 :]
+    w_is_lit, l_is_lit = (panel[:, y, x, 2] > 200 for x, y in ((44, 14), (212, 44)))
+    assert w_is_lit.tolist() == [True] * 9 + [False] * 13 and (l_is_lit == ~w_is_lit).all()

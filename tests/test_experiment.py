@@ -1,0 +1,123 @@
+import json
+import shutil
+
+import pytest
+from support import EXAMPLES, ON_MINI, ROOT
+
+from h3run.runner import engine
+
+SHIPPED = sorted(path.stem for path in (ROOT / "configs/experiments").glob("*.toml"))
+HOSTILE = '</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> {{ 7 * 7 }} & "so"'
+OWN = """
+title = "Left or <i>right</i>"
+seeds = [0, 1]
+
+[[arms]]
+name = "left"
+actions.slots = ["J+F", "J+F", "J+F", "J+F", "J+F", "J+F", "K", "K", "K", "K", "K", "K"]
+
+[[arms]]
+name = "right"
+actions = { preset = "pan-right-fast", num_frames = 39 }
+"""
+
+
+@pytest.fixture
+def experiment(cli, tmp_path):
+    (tmp_path / "own.toml").write_text(OWN)
+
+    def run(name="own.toml", *flags, prompt="Lights."):
+        inputs = ["--first-frame", EXAMPLES / "lights.png", "--scene-prompt", prompt]
+        return cli("experiment", name, *inputs, *ON_MINI, "--steps", 1, "--json", *flags)
+
+    return run
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_experiment_runs(experiment, cli, tmp_path, name):
+    results = experiment(name, "--seed", 0, "--width", 64, "--height", 32).json
+    assert len(results["arms"]) > 1 and (tmp_path / results["report"]).is_file() and name in cli("experiment").out
+    for arm in results["arms"]:
+        assert sum(arm["counts"].values()) == 1 and arm["counts"]["run failed"] == 0
+        assert arm["against"] is None or arm["runs"][0]["difference"]["psnr"] is not None
+
+
+def test_criteria_are_stored_first_and_changing_them_makes_a_new_experiment(experiment, tmp_path, monkeypatch):
+    denoise, stored_by_then = engine.denoise, []
+
+    def watched(*arguments):
+        stored_by_then.append(len(list(tmp_path.glob("own-*/experiment.json"))))
+        return denoise(*arguments)
+
+    monkeypatch.setattr(engine, "denoise", watched)
+    first = experiment().json
+    assert stored_by_then == [1] * 4
+    assert experiment().json == first and len(stored_by_then) == 4  # it resumes
+
+    (tmp_path / "own.toml").write_text(OWN + "\n[criteria]\nleast_turn = 9\n")
+    second = experiment().json
+    assert second["sha256"] != first["sha256"] and second["arms"][1]["counts"]["fail"] == 2
+    kept = json.loads((tmp_path / first["report"]).with_name("results.json").read_text())
+    assert kept["arms"] == first["arms"]
+
+
+def test_failed_runs_stay_in_the_counts(experiment, tmp_path):
+    result = experiment("own.toml", "--cfg-scale", "1e39")
+    results = json.loads(result.out)
+    assert result.code == 1 and [arm["counts"]["run failed"] for arm in results["arms"]] == [2, 2]
+    assert "not finite" in (tmp_path / results["report"]).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ('patch = "unrouted"', "changes actions and patch"),
+        ('[[arms]]\nname = "same"', "changes nothing"),
+        ('[[arms]]\nname = "same"\nprofile = "exact"', "is the same as left"),
+        ('[[arms]]\nname = "../up"\nprofile = "fp8"', "arms[2].name"),
+        ('[[arms]]\nname = "x"\nactions = { preset = "back", seed = 3 }', "cannot set 'seed'"),
+        ('[[arms]]\nname = "x"\nactions.preset = "back"', "equally long"),
+        ("[criteria]\nleast_trun = 1", "least_turn"),
+        ("= oops", "line 13"),
+    ],
+)
+def test_a_bad_experiment_is_refused(experiment, tmp_path, more, words):
+    (tmp_path / "own.toml").write_text(OWN + "\n" + more)
+    result = experiment()
+    assert result.code == 2 and words in result.err and not list(tmp_path.glob("own-*"))
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
+@pytest.mark.parametrize("embedded", [True, False])
+def test_the_report_in_a_browser(experiment, tmp_path, monkeypatch, embedded):
+    from playwright.sync_api import expect, sync_playwright
+
+    if not embedded:
+        monkeypatch.setattr("h3run.experiment.report._MOST_EMBEDDED_BYTES", 0)
+    report = tmp_path / experiment(prompt=HOSTILE).json["report"]
+    if embedded:
+        report = shutil.copy(report, tmp_path / "sent alone.html")
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, errors, requests = browser.new_page(offline=True), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(report.as_uri())
+        assert page.text_content("#prompt") == HOSTILE and page.text_content("h1") == "Left or <i>right</i>"
+
+        page.select_option("#seed", "1")
+        card = page.locator('.runs:visible [data-arm="left"]')
+        assert json.loads(card.locator("pre").text_content())["seed"] == 1
+        expect(card.locator("kbd.told")).to_have_text(["J", "F"])
+        page.fill("#scrub", "30")
+        expect(card.locator(".clause")).to_have_text("the man stands still, camera tilts up")
+        times = "[...document.querySelectorAll('.runs:not([hidden]) video')].map(video => video.currentTime * 24)"
+        assert page.evaluate(times) == pytest.approx([30.5, 30.5], abs=0.01)
+
+        page.fill("#scrub", "0")
+        page.click("#play")
+        page.wait_for_function(f"{times}.every(frame => frame > 8)")
+        assert page.evaluate("window.hacked") is None and not errors
+        assert all(url.startswith(("file:", "data:")) for url in requests)
+        browser.close()

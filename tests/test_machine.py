@@ -1,0 +1,68 @@
+import json
+
+import pytest
+import torch
+from support import ON_MINI
+
+from h3run.machine import bench, doctor
+from h3run.routing import kernels
+
+QUICK = ("--num-frames", 22, "--steps", 4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("flex", [False, True])
+def test_bench_times_the_same_computation_as_its_baseline(cli, monkeypatch, flex):
+    baseline = bench.Baseline
+    monkeypatch.setattr(bench, "Baseline", lambda *arguments: baseline(*arguments[:-1], flex))
+    result = cli("bench", *QUICK, "--device", "cpu", "--cfg-scale", 2, "--varied-clauses", "--json").json
+    assert list(result["step_seconds"]) == ["baseline", "exact", "fp8", "fast"]
+    assert result["methods"]["exact"]["velocity_error"] < 1e-5 < result["methods"]["fp8"]["velocity_error"] < 0.2
+
+
+def test_bench_for_people_and_its_default_rows(cli):
+    text = cli("bench", "--device", "cpu", "--methods", "exact", "--steps", 1, "--width", 32, "--height", 32).out
+    assert "step, s" in text and "say nothing about H3-World" in text
+    # The recipe's 15,946 rows, with one row in place of 390 for the picture, the first frame and each slot.
+    assert f"{15_946 - 39 * 389:,} rows" in text
+
+
+@pytest.mark.gpu
+def test_bench_on_a_gpu(cli):
+    result = cli("bench", *QUICK, "--small", "--methods", "baseline,exact", "--json").json
+    assert result["methods"]["baseline"]["kernel"] == "flex" and result["methods"]["exact"]["velocity_error"] < 4e-2
+
+
+def findings(result):
+    return {check["name"]: (check["status"], check["detail"]) for check in json.loads(result.out)["checks"]}
+
+
+def test_doctor_passes_for_mini(cli):
+    result = cli("doctor", *ON_MINI, "--rehash", "--json")
+    assert result.code == 0 and "hashed afresh" in findings(result)["weights"][1]
+
+
+def test_doctor_says_what_to_do_for_the_real_model(cli, monkeypatch):
+    monkeypatch.setattr(doctor.shutil, "which", lambda _: None)
+    result = cli("doctor", "--device", "cpu", "--json")
+    failed = {name: detail for name, (status, detail) in findings(result).items() if status == "fail"}
+    assert result.code == 1 and failed.keys() == {"driver", "GPU", "compiler", "weights"}
+    assert (
+        "--gpus all" in failed["driver"] and "h3run download" in failed["weights"] and "install" in failed["compiler"]
+    )
+
+
+@pytest.mark.parametrize(("driver", "status"), [("570.86.15", "fail"), ("580.65.06", "ok")])
+def test_doctor_holds_the_driver_against_torchs_cuda(cli, tmp_path, monkeypatch, driver, status):
+    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {driver}\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert findings(cli("doctor", "--device", "cpu", "--json"))["driver"][0] == status
+
+
+def test_doctor_sees_a_wrong_scale_which_the_probe_cannot(cli, monkeypatch):
+    sound = kernels.KERNELS["cpu"]
+    monkeypatch.setitem(kernels.KERNELS, "cpu", lambda q, k, v: sound(q * 1.1, k, v))
+    found = findings(cli("doctor", *ON_MINI, "--json"))
+    assert (found["kernel"][0], found["tiny run"][0]) == ("fail", "ok")
