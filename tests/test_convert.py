@@ -86,6 +86,7 @@ def test_csv_counts_seconds_unless_told(cli, tmp_path):
         ("start;end;keys\n0;1,234;W", [], "line 2: '1,234' could mean 1234 or 1.234"),
         ("start,end,keys\n0,1,W,J", [], "line 2: has more than 3 cells"),
         ("start,end,keys\n0,1,W\n1,2,X", [], "line 3: keys: unknown key 'X'"),
+        ("start,end,keys\n#N/A,1,W\n1,2,S", [], "line 2: start: "),
         ("start_ms,end_ms,keys\n0,100,W", [], "must both count seconds, frames or slots"),
         ("start_frame,end_frame,keys\n0,9,W", ["--unit", "seconds"], "file's own unit is frames"),
         ([{"start_latent": 0, "end_latent": 2, "key": "W"}], [], "[0]: should have"),

@@ -106,6 +106,7 @@ def test_the_command_takes_any_video_with_a_timeline(cli, tmp_path):
     assert "cannot be read as a video" in cli("evaluate", "t.json", "--timeline", "t.json").err
 
 
+@pytest.mark.filterwarnings("ignore:some input is lost")
 @pytest.mark.parametrize(
     ("keys", "options", "blame"),
     [

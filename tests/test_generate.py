@@ -68,6 +68,13 @@ def test_losses_are_shown_before_anything_loads(cli):
     assert result.err.index("W and S cancel") < result.err.index("load model")
 
 
+def test_python_warns_of_lost_input_or_with_strict_refuses_it(runner, tmp_path):
+    with pytest.warns(UserWarning, match="W and S cancel"):
+        runner.generate(small(slots=["W+S"] * 7), tmp_path)
+    with pytest.raises(h3run.InputError, match="strict"):
+        runner.generate(small(slots=["W+S"] * 7), tmp_path, strict=True)
+
+
 def test_an_existing_video_is_kept_unless_told(cli, tmp_path):
     path, video = write_json(tmp_path / "t.json", small()), tmp_path / "generated.mp4"
     cli("generate", path, *ON_TINY, "--save-latents", "--overlay")

@@ -1,8 +1,9 @@
+import os
 import sys
 
 import pytest
 from PIL import Image
-from support import EXAMPLES, run_process, write_json
+from support import EXAMPLES, command, run_process, write_json
 
 import h3run
 
@@ -66,6 +67,11 @@ def test_a_missing_image_does_not_stop_a_plan_but_is_named(cli, tmp_path):
 def test_a_clause_cannot_steer_the_terminal(cli, tmp_path):
     result = cli("plan", write_json(tmp_path / "t.json", {"clauses": ["[red]\x1b[2J", "b\nc"]}))
     assert "[red]\\x1b[2J" in result.out and "b\\nc" in result.out and "\x1b" not in result.out
+
+
+def test_a_locale_without_unicode_still_gets_the_table():
+    result = run_process(command("plan", EXAMPLES / "frames.json"), env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.code == 0 and "W,W,S,S" in result.out
 
 
 def test_presets(cli):

@@ -1,5 +1,6 @@
 """The `h3run` command. Each command imports what it needs when it runs, so that `plan` starts fast."""
 
+import io
 import os
 import signal
 import sys
@@ -53,6 +54,8 @@ def _stop(number: int, frame: FrameType | None) -> None:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has an arrow
     try:
         app(prog_name="h3run")
     except _Stopped as stopped:

@@ -23,7 +23,6 @@ Suspect = Literal["input", "mechanism", "model"]
 Standing = Literal["cleared", "at fault", "not checked"]
 
 _LENGTH_SLACK_FRAMES = 2
-_STATE_CHANGING_LOSSES = {"conflict", "order"}
 
 
 class Evidence(BaseModel, frozen=True):
@@ -83,7 +82,7 @@ def _input(planned: Plan, record: Record | None, stretches: list[Stretch]) -> Ev
 
     if record and record.clauses and record.clauses != planned.clauses:
         return evidence("at fault", "the video was made from other clauses than this timeline's")
-    lossy = [slot for slot in planned.shown_slots() if _STATE_CHANGING_LOSSES & set(slot.losses)]
+    lossy = [slot for slot in planned.shown_slots() if slot.lost_input]
     if not lossy:
         return evidence("cleared", "no keys were cancelled or merged")
     failed = [stretch.frames for stretch in stretches if stretch.verdict == "fail"]

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from torch import distributed
 
-from h3run.documents import errors_in
 from h3run.errors import H3RunError
 from h3run.record.outputs import RunFiles
 from h3run.runner.job import Job
@@ -33,8 +32,7 @@ def run_batch(
 ) -> list[Run]:
     """Checks every task before any is run. A failure does not stop the rest. Every process gets all the results."""
     for task in tasks:
-        with errors_in(task.video.stem):
-            task.runner.check(task.job, task.video, overwrite, save_latents)
+        task.runner.check(task.job, task.video, overwrite, save_latents)
 
     with _process_group() as (rank, processes):
         runs: dict[int, Run] = {}

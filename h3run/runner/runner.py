@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 
+from h3run.documents import errors_in
 from h3run.errors import H3RunError, InputError, RunError
 from h3run.files import file_sha256, json_sha256
 from h3run.loader.blueprint import open_sources
@@ -32,6 +34,7 @@ from h3run.runner.job import Job, prepare
 from h3run.runner.passes import FinishedPass, PassStore
 from h3run.runner.pipeline import Pipeline
 from h3run.runner.stopwatch import Stopwatch
+from h3run.schedule.explain import describe_losses
 from h3run.schedule.reading import TimelineSource
 
 
@@ -113,6 +116,8 @@ class Runner:
     ) -> Run:
         """`out` is an .mp4 path or a folder. Overrides, such as `seed=3`, replace the timeline's fields."""
         job = prepare(timeline, self.card.defaults, strict, **overrides)
+        if any(slot.lost_input for slot in job.plan.slots):
+            warnings.warn("\n".join(["some input is lost:", *describe_losses(job.plan)]), stacklevel=2)
         [path] = video_paths([Path(timeline) if isinstance(timeline, str | PathLike) else None], [], out)
         return self.run(job, path, overwrite, save_latents)
 
@@ -128,7 +133,8 @@ class Runner:
             raise InputError(
                 f"{files.first_frame} is this run's own input, and would be replaced. Choose another --out"
             )
-        self.pipeline.tokens(job, 0, job.first_frame)
+        with errors_in(path):
+            self.pipeline.tokens(job, 0, job.first_frame)
         files.check_room(job.disk_bytes)
         return False
 

@@ -35,6 +35,11 @@ class Slot(BaseModel):
         """Whether this slot only repeats the last frame of the pass before."""
         return self.slot == 0 and self.pass_index > 0
 
+    @property
+    def lost_input(self) -> list[Loss]:
+        """The losses that give the model a state that was not asked for."""
+        return [loss for loss in self.losses if loss in ("conflict", "order")]
+
     @model_serializer(mode="wrap")
     def _without_absent_details(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields = serialize(self)

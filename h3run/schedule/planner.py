@@ -140,10 +140,10 @@ def _slots(states: Sequence[Pooled], length: Length, frame_keys: list[str] | Non
 
 
 def _refuse_lost_input(result: Plan) -> None:
-    lossy = [slot for slot in result.slots if {"conflict", "order"} & set(slot.losses)]
+    lossy = [slot for slot in result.slots if slot.lost_input]
     if lossy:
         first = lossy[0]
-        kinds = " and ".join(loss for loss in first.losses if loss in ("conflict", "order"))
+        kinds = " and ".join(first.lost_input)
         raise InputError(
             f"strict: input is lost in {len(lossy)} of {len(result.slots)} slots. The first is slot {first.slot} at "
             f"{first.frames[0] / grid.FPS:.2f} s ({kinds}), where {first.pooled} becomes {first.clause!r}"

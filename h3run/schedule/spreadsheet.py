@@ -46,7 +46,7 @@ def _rows(text: str, delimiter: str) -> list[Row]:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: {error}") from None
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
+    return [(line, cells) for line, cells in rows if any(cells)]
 
 
 def _starts_with_times(cells: list[str]) -> bool:
