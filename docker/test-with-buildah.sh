@@ -22,7 +22,11 @@ buildah build --build-arg BASE=localhost/h3run-base --build-arg COMMIT="$commit"
 
 container=$(buildah from h3run)
 install -d -m 1777 "$scratch/work" "$scratch/cache"
-inside() { buildah run --env HF_HUB_OFFLINE=1 -v "$scratch/work:/work" -v "$scratch/cache:/cache" "$@"; }
+inside() {
+    local tmp # empty each time, as in a new container
+    tmp=$(mktemp -d -p "$scratch") && chmod 1777 "$tmp"
+    buildah run --env HF_HUB_OFFLINE=1 -v "$scratch/work:/work" -v "$scratch/cache:/cache" -v "$tmp:/tmp" "$@"
+}
 quick_start=(h3run generate /opt/h3run/examples/quickstart.json --model mini --overlay --out)
 
 test "$(inside "$container" id -u)" = 1000

@@ -5,7 +5,7 @@ import tempfile
 _home = tempfile.TemporaryDirectory(prefix="h3run-tests-")
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_TOKEN_PATH", "H3RUN_CACHE", "H3RUN_DEBUG", "TORCHINDUCTOR_CACHE_DIR"):
     os.environ.pop(_name, None)
-os.environ |= {"HF_HOME": _home.name, "HF_HUB_OFFLINE": "1"}
+os.environ |= {"HF_HOME": _home.name, "HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 import shutil  # noqa: E402
 import signal  # noqa: E402
