@@ -89,6 +89,21 @@ def test_an_existing_video_is_kept_unless_told(cli, tmp_path):
     assert cli("generate", path, *ON_TINY, "--seed", 1).code == 2
 
 
+def test_latents_that_outlived_their_video_are_not_removed_unasked(runner, tmp_path):
+    runner.generate(small(), tmp_path / "v.mp4", save_latents=True).video.unlink()
+    with pytest.raises(h3run.InputError, match=r"v\.latents\.safetensors is left from an earlier video"):
+        runner.generate(small(seed=1), tmp_path / "v.mp4")
+    assert (tmp_path / "v.latents.safetensors").exists()
+
+
+def test_a_job_too_large_for_the_memory_fails_alone(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "free_ram_bytes", lambda: 2**30 + 50 * 10**6)
+    large = write_json(tmp_path / "large.json", small(preset="back", width=1344, height=768))
+    result = cli("generate", write_json(tmp_path / "a.json", small()), large, *ON_TINY, "--json")
+    first, second = json.loads(result.out)
+    assert (first["status"], second["status"]) == ("ok", "failed") and "too little RAM" in second["error"]
+
+
 def test_a_run_never_replaces_the_image_that_it_starts_from(cli, tmp_path, no_loading):
     source = tmp_path / "a.first-frame.png"
     source.write_bytes(original := (CASES / "tall.png").read_bytes())

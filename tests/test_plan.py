@@ -96,6 +96,14 @@ def test_a_press_shorter_than_a_frame_gets_the_frame_that_it_lies_in(pooling):
     assert [slot.keys for slot in planned.slots].count("A") == 1
 
 
+def test_the_briefest_last_press_still_gets_a_frame():
+    for timeline in (
+        {"fps": 960, "frames": ["W"] * 4960 + ["J"]},
+        segments((0, 124 / 24, "W"), (124 / 24, 5.168, "J")),
+    ):
+        assert (plan(timeline).num_frames, plan(timeline).shown_slots()[-1].keys) == (125, "J")
+
+
 def test_another_frame_rate_drops_no_press_and_keeps_switches_clean():
     recording = {"fps": 60, "frames": ["W"] * 61 + ["A"] + ["S"] * 58}
     frames = [keys for slot in plan(recording).slots for keys in slot.raw]

@@ -22,6 +22,7 @@ from h3run.resources import free_disk_bytes, nearest_existing
 
 DEFAULT_NAME = "generated"
 _OTHER_VIDEO_SUFFIXES = (".avi", ".gif", ".m4v", ".mkv", ".mov", ".webm")
+_FINISHED_PASSES = "*/*.safetensors"
 _LONGEST_NAME_BYTES = 220
 
 
@@ -64,6 +65,11 @@ class RunFiles:
         with errors_in(self.video):
             return parse_record(inside)
 
+    def orphan(self) -> Path | None:
+        """Latents or an overlay that outlived their video, unless an interrupted run is about to finish it."""
+        kept = (path for path in (self.latents, self.overlay) if path.exists())
+        return None if any(self.workspace.glob(_FINISHED_PASSES)) else next(kept, None)
+
     def check_writable(self) -> None:
         if self.video.is_dir():
             raise InputError(f"the video's path, {self.video}, is a folder")
@@ -91,7 +97,7 @@ class RunFiles:
         try:
             yield
         finally:
-            if not any(self.workspace.glob("*/*.safetensors")):
+            if not any(self.workspace.glob(_FINISHED_PASSES)):
                 shutil.rmtree(self.workspace, ignore_errors=True)
             lock.release()
 
@@ -104,6 +110,8 @@ class RunFiles:
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
                 path.replace(getattr(self, name))
+        for passes in self.workspace.glob("*/"):
+            shutil.rmtree(passes, ignore_errors=True)
 
     def leave_failure(self, record: Record) -> None:
         with suppress(OSError):  # a full disk may be the failure

@@ -77,19 +77,17 @@ class Pipeline:
             self._most_rows_expected = max(self._most_rows_expected, branch.layout.rows)
         return branches
 
-    def engine(self, progress: Progress) -> Engine:
-        """Placed for the longest sequence tokenized so far, and loaded again only if a longer one does not fit."""
-        if self.loaded and self._most_rows_expected <= self.loaded.models.placement.most_rows:
+    def engine(self, progress: Progress, rows: int = 0) -> Engine:
+        """Placed for the longest sequence tokenized so far, and loaded again only if `rows` do not fit."""
+        if self.loaded and rows <= self.loaded.models.placement.most_rows:
             return self.loaded
         self.unload()
         free_gpu = free_gpu_bytes(self.hardware.device) if self.hardware.is_cuda else None
+        free = free_gpu, free_ram_bytes()
         try:
-            placement = choose_placement(
-                self._footprint, self._most_rows_expected, free_gpu, free_ram_bytes(), self._resident_blocks
-            )
-        except RunError:
-            self._most_rows_expected = 0  # a smaller job may still fit
-            raise
+            placement = choose_placement(self._footprint, self._most_rows_expected, *free, self._resident_blocks)
+        except RunError:  # a later job that is too large must not fail this one
+            placement = choose_placement(self._footprint, rows, *free, self._resident_blocks)
         blueprint, self._unfilled = self._unfilled or Blueprint(self._folder), None
         models = load_models(
             blueprint, self._sources, self._lora, self._rules, self.hardware, self._profile, placement, progress
@@ -108,7 +106,7 @@ class Pipeline:
         seed = pass_seed(job.timeline.seed, pass_index)
         with self.hardware.running():
             with watch.stage("load"):
-                engine = self.engine(progress)
+                engine = self.engine(progress, max(branch.layout.rows for branch in tokens))
             with watch.stage("encode_text"), without_cudnn_attention():
                 texts = engine.embedder.embed(tokens, progress)
             with watch.stage("condition"), without_cudnn_attention():

@@ -129,6 +129,8 @@ class Runner:
                 raise InputError(f"{path} exists, and {reason}. Choose another --out, or replace it with --overwrite")
             return True
         files.check_writable()
+        if not overwrite and (orphan := files.orphan()):
+            raise InputError(f"{orphan} is left from an earlier video. Move it away, or replace it with --overwrite")
         if job.would_lose_image(files.first_frame):
             raise InputError(
                 f"{files.first_frame} is this run's own input, and would be replaced. Choose another --out"
@@ -223,7 +225,6 @@ class Runner:
             store.write_latents(staged.latents)
             shutil.copymode(staged.record, staged.latents)  # safetensors makes its files private
         files.publish(staged)
-        shutil.rmtree(files.workspace, ignore_errors=True)
 
 
 def explain_failure(error: Exception) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from h3run import limits
 from h3run.errors import InputError
 from h3run.schedule import grid
-from h3run.schedule.presses import seconds
+from h3run.schedule.presses import presses_of, seconds
 from h3run.schedule.timeline import Timeline
 
 _SLIGHTLY_OVER_FRAMES = 12
@@ -92,10 +92,7 @@ def _timed(timeline: Timeline) -> Length:
     end = end_seconds(timeline)
     if end > limits.VIDEO_SECONDS:
         raise InputError(f"the timeline lasts {end:g} s, and the limit is an hour ({limits.VIDEO_SECONDS} s)")
-    if timeline.segments:
-        last_start = seconds(max(segment.start for segment in timeline.segments), timeline.unit, timeline.fps)
-    else:
-        last_start = 0.0
+    last_start = max((press.start for press in presses_of(timeline)), default=0.0)  # even the briefest has a frame
     frames = max(grid.frame_from(end), grid.frame_around(last_start) + 1)
     if timeline.num_frames is None:
         return Length(max(frames, grid.TRAINED_FRAMES), frames, passes=grid.passes_for(frames))
