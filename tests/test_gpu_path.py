@@ -27,7 +27,7 @@ from h3run.routing import merge, merge_triton
 from test_routing import CPU, RULES, Routes, random_layout, random_qkv, relative_error, textbook_attention
 
 merge.Reads.merge_into = lambda self, *tensors: merge_triton.merge_on_gpu(
-    *tensors, self.bounds_on_device, self.most_readers
+    *tensors, self.bounds, self.most_readers
 )
 for seed in range(4):
     layout = random_layout(seed)

@@ -108,7 +108,7 @@ def test_the_probe_refuses_a_missed_block(transformer):
 @pytest.mark.parametrize("shift", ["a slot", "a row"])
 def test_the_probe_refuses_clauses_that_are_off_by_one(transformer, shift):
     routes = Routes(LAYOUT, RULES.reads, CPU)
-    bounds = routes.own_slot_reads[0].bounds
+    bounds = routes.own_slot_reads[0].bounds.tolist()
     readers, keys = [range(*pair[:2]) for pair in bounds], [range(*pair[2:]) for pair in bounds]
     keys = keys[1:] + keys[:1] if shift == "a slot" else [*keys[:4], keys[4][:-1], *keys[5:]]
     routes.own_slot_reads[0] = merge.Reads(readers, keys, CPU)
