@@ -5,6 +5,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load_file
 from support import CASES, EXAMPLES, ON_TINY, latents_hashes, names_in, run_process, segments, small, write_json
@@ -141,6 +142,16 @@ def test_a_b_a_gives_the_same_a_twice_on_one_load(tmp_path):
     runs = [fresh.generate(timeline, tmp_path / f"{name}.mp4") for name, timeline in (("a", a), ("b", b), ("c", a))]
     assert latents_hashes(runs[0]) == latents_hashes(runs[2]) != latents_hashes(runs[1])
     assert loads.count(("load model", 0)) == 1
+
+
+def test_a_cpu_run_does_not_depend_on_or_change_the_callers_threads(runner, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    before, hashes = torch.get_num_threads(), []
+    for threads in (1, 3, before):
+        torch.set_num_threads(threads)
+        hashes.append(latents_hashes(runner.generate(small(), tmp_path, overwrite=True)))
+        assert torch.get_num_threads() == threads
+    assert hashes[0] == hashes[1] == hashes[2]
 
 
 def test_one_failure_leaves_its_record_and_the_rest_go_on(cli, tmp_path):

@@ -52,8 +52,6 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
-    # torch's threads spin as they wait, which makes a CPU run many times slower once another program wants a core.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     if isinstance(sys.stdout, io.TextIOWrapper):

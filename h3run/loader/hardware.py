@@ -35,13 +35,23 @@ class Hardware:
     def name(self) -> str:
         if self.is_cuda:
             return torch.cuda.get_device_name(self.device)
-        return f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()}, threads: {self.threads})"
+
+    @property
+    def threads(self) -> int:
+        """A CPU's products round by their thread count. With one, a run alone and under torchrun give the same bits."""
+        return torch.get_num_threads() if self.is_cuda or os.environ.get("OMP_NUM_THREADS") else 1
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """No gradients, and this card as the one that streams and kernels use."""
-        with torch.no_grad(), torch.cuda.device(self.device) if self.is_cuda else nullcontext():
-            yield
+        """No gradients, this device's threads, and this card as the one that streams and kernels use."""
+        callers_threads = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            with torch.no_grad(), torch.cuda.device(self.device) if self.is_cuda else nullcontext():
+                yield
+        finally:
+            torch.set_num_threads(callers_threads)
 
     def synchronize(self) -> None:
         if self.is_cuda:
