@@ -82,7 +82,7 @@ def test_an_existing_video_is_kept_unless_told(cli, tmp_path):
     first = video.read_bytes()
     assert cli("generate", path, *ON_TINY, "--json").json[0]["status"] == "skipped"
     refused = cli("generate", path, *ON_TINY, "--seed", 1, "--checkpoint", "none")
-    assert refused.code == 2 and "another seed, checkpoint" in refused.err and video.read_bytes() == first
+    assert refused.code == 2 and "differs in: seed, checkpoint" in refused.err and video.read_bytes() == first
 
     assert cli("generate", path, *ON_TINY, "--seed", 1, "--overwrite").code == 0 and video.read_bytes() != first
     assert names_in(tmp_path) == ["generated.first-frame.png", "generated.mp4", "generated.run.json", "t.json"]

@@ -73,8 +73,8 @@ class Runner:
         hardware = choose_hardware(device, precision, chosen_profile)
         if not hardware.is_cuda and is_full_size(model):
             raise InputError(
-                "H3-World needs a CUDA GPU: on a CPU one clip would take days. `h3run doctor` checks this machine, "
-                "and `--model mini` runs anywhere"
+                "H3-World needs a CUDA GPU: its 33 billion parameters are too many for a CPU. "
+                "`h3run doctor` checks this machine, and `--model mini` runs anywhere"
             )
         self._weights = locate(model, checkpoint)
         sources = open_sources(self._weights)
@@ -169,7 +169,7 @@ class Runner:
         except InputError:
             return "has no record that can be read"
         if differing := run_differences(record, self._request(job, files), self.build):
-            return f"was made with another {', '.join(differing)}"
+            return f"was made from another request, which differs in: {', '.join(differing)}"
         if record.result.video_sha256 != file_sha256(files.video):
             return "does not match a record beside it"
         return "its latents were not saved" if save_latents and not files.latents.exists() else None
