@@ -1,6 +1,7 @@
 """The errors that h3run raises on purpose. Each message names its cause and can be shown as it is."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -14,6 +15,11 @@ class InputError(H3RunError, ValueError):
 
 class RunError(H3RunError, RuntimeError):
     """A valid request failed. The command exits 1."""
+
+
+def is_disk_full(error: Exception) -> bool:
+    """Some libraries give only the words."""
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:

@@ -1,12 +1,11 @@
 """h3run doctor"""
 
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from h3run.cli import options
-from h3run.cli.output import show, show_json, table
+from h3run.cli.output import end_with_checks
 from h3run.cli.progress import showing_progress
 from h3run.loader.profiles import DEFAULT_PROFILE
 
@@ -24,9 +23,4 @@ def doctor(
 
     with showing_progress() as progress:
         checks = list(Doctor(model, checkpoint, device, profile, progress).examine(rehash))
-    failed = any(check.status == "fail" for check in checks)
-    if as_json:
-        show_json({"ok": not failed, "checks": [asdict(check) for check in checks]})
-    else:
-        show(*table((check.name, check.status, check.detail) for check in checks))
-    raise typer.Exit(int(failed))
+    end_with_checks(checks, "fail", as_json)

@@ -7,13 +7,14 @@ import typer
 
 from h3run.cli import options
 from h3run.cli.generate import finish, summarize
-from h3run.cli.output import is_lead_process, say, show, show_json, table
+from h3run.cli.output import say, show, show_json, table
 from h3run.cli.progress import showing_progress
 from h3run.errors import InputError
 from h3run.loader.folder import read_card
 from h3run.loader.profiles import DEFAULT_PROFILE
 from h3run.resources import shipped
 from h3run.routing.patch import DEFAULT_PATCH
+from h3run.runner.launch import is_lead_process
 
 
 def experiment(

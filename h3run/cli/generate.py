@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from h3run.cli import options
-from h3run.cli.output import is_lead_process, say, show, show_json
+from h3run.cli.output import say, show, show_json
 from h3run.cli.progress import showing_progress
 from h3run.errors import H3RunError
 from h3run.loader.folder import read_card
 from h3run.loader.profiles import DEFAULT_PROFILE
 from h3run.routing.patch import DEFAULT_PATCH
+from h3run.runner.launch import is_lead_process
 from h3run.schedule.explain import describe_losses
 
 if TYPE_CHECKING:

@@ -1,15 +1,13 @@
 """Results go to standard output, and everything else to standard error."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any, NoReturn
 
-
-def is_lead_process() -> bool:
-    """Under torchrun or accelerate, one process speaks for all."""
-    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or os.environ.get("RANK") == "0"
+import typer
 
 
 def _inert(text: str) -> str:
@@ -35,3 +33,13 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [[str(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def end_with_checks(checks: Sequence[Any], failing_status: str, as_json: bool) -> NoReturn:
+    """Show each check's name, status and detail, and exit 1 if any failed."""
+    failed = any(check.status == failing_status for check in checks)
+    if as_json:
+        show_json({"ok": not failed, "checks": [asdict(check) for check in checks]})
+    else:
+        show(*table((check.name, check.status, check.detail) for check in checks))
+    raise typer.Exit(int(failed))

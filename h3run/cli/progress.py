@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from h3run.cli.output import say
 from h3run.progress import Progress
+from h3run.runner.launch import process_count
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -18,7 +19,7 @@ def showing_progress() -> Iterator[Progress]:
     from rich.console import Console
 
     console = Console(stderr=True)
-    if not console.is_terminal or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if not console.is_terminal or process_count() > 1:
         yield ProgressLines()
         return
     columns = (

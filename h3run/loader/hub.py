@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from h3run.errors import H3RunError, RunError
+from h3run.errors import H3RunError, RunError, is_disk_full
 from h3run.files import write_whole
 from h3run.loader.digests import git_blob_sha1
 from h3run.loader.folder import is_model_file
@@ -85,7 +85,7 @@ def _explain(error: Exception, repository: Repository) -> H3RunError:
     name, page = repository.repo, page_of(repository)
     log_in = "set HF_TOKEN, or run `hf auth login`"
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+    if is_disk_full(error):
         advice = "the disk is full. Free some space, or set HF_HOME to a larger disk; finished files are kept"
     elif isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
         advice = f"the cache cannot be written ({error}). Set HF_HOME to a folder of your own"

@@ -1,6 +1,7 @@
 """The run record. docs/record.md describes each field; what a released format stored must stay readable."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -112,6 +113,10 @@ def parse_record(text: str | bytes) -> Record:
     return validate(Record, fields)
 
 
+def differing_names(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**then, **now} if then.get(name) != now.get(name)]
+
+
 def run_differences(record: Record, request: Request, build: Build) -> list[str]:
     """Why a finished video is not the one now asked for. Where files are kept, and the machine, make no difference."""
 
@@ -125,8 +130,7 @@ def run_differences(record: Record, request: Request, build: Build) -> list[str]
             "profile": build.profile,
         }
 
-    then, now = settings(record.request, record.build), settings(request, build)
-    return [name for name in then | now if then.get(name) != now.get(name)]
+    return differing_names(settings(record.request, record.build), settings(request, build))
 
 
 def build_differences(then: Build, now: Build) -> list[str]:
@@ -137,8 +141,4 @@ def build_differences(then: Build, now: Build) -> list[str]:
         return build.model_dump(exclude=ignored) | build.packages
 
     before, after = facts(then), facts(now)
-    return [
-        f"{name} was {before.get(name)}, and is now {after.get(name)}"
-        for name in before | after
-        if before.get(name) != after.get(name)
-    ]
+    return [f"{name} was {before.get(name)}, and is now {after.get(name)}" for name in differing_names(before, after)]

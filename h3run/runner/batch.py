@@ -1,6 +1,5 @@
 """Many runs on one load of the model, shared among the processes of torchrun or accelerate if there are several."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import distributed
 from h3run.errors import H3RunError
 from h3run.record.outputs import RunFiles
 from h3run.runner.job import Job
+from h3run.runner.launch import process_count
 from h3run.runner.runner import Run, Runner
 
 _LONGEST_WAIT = timedelta(days=30)  # for the slowest process's share
@@ -57,7 +57,7 @@ def run_batch(
 @contextmanager
 def _process_group() -> Iterator[tuple[int, int]]:
     """Only results cross between processes. They all wait, because a launcher stops the rest when one exits badly."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if process_count() == 1:
         yield 0, 1
         return
     distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)

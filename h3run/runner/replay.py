@@ -6,7 +6,7 @@ from typing import Any
 
 from h3run.errors import InputError
 from h3run.record.outputs import RunFiles, pixels_sha256, video_paths
-from h3run.record.record import build_differences
+from h3run.record.record import build_differences, differing_names
 from h3run.routing.patch import Patch
 from h3run.runner.job import prepare
 from h3run.runner.runner import Run, Runner
@@ -53,11 +53,7 @@ def replay(
     }
     runner = Runner(**recorded | {name: value for name, value in runner_options.items() if value is not None})
     now = runner.build
-    changed = [
-        name
-        for name in then.weight_files | now.weight_files
-        if then.weight_files.get(name) != now.weight_files.get(name)
-    ]
+    changed = differing_names(then.weight_files, now.weight_files)
     changed += ["the LoRA"] * (then.lora_sha256 != now.lora_sha256)
     if changed and not allow_different_weights:
         raise InputError(

@@ -1,6 +1,5 @@
 """The runner: timelines in, videos and their records out."""
 
-import errno
 import shutil
 import warnings
 from collections import Counter
@@ -14,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from h3run.documents import errors_in
-from h3run.errors import H3RunError, InputError, RunError
+from h3run.errors import H3RunError, InputError, RunError, is_disk_full
 from h3run.files import file_sha256, json_sha256
 from h3run.loader.blueprint import open_sources
 from h3run.loader.folder import is_full_size, read_card
@@ -235,6 +234,6 @@ def explain_failure(error: Exception) -> str:
         return f"out of GPU memory. Stop other programs on the card or lower --resident-blocks, {again}"
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
         return f"out of RAM. Free some, {again}"
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+    if is_disk_full(error):
         return f"the disk is full. Free some space, {again}"
     return f"{type(error).__name__}: {error}"
