@@ -53,7 +53,7 @@ def test_the_triton_merge_compiles_for_real_cards(capability):
     from h3run.routing.merge_triton import TILE_ROWS, merge_tile
 
     constants = {"HEADS": 56, "DIM": 128, "TILE": TILE_ROWS}
-    types_in_order = ["*bf16", "*fp32", "*bf16", "*bf16", "*bf16", "*i64", *["i32"] * 3, *["constexpr"] * 3]
+    types_in_order = [*["*bf16"] * 2, "*fp32", *["*bf16"] * 3, "*i64", *["i32"] * 3, *["constexpr"] * 3]
     source = triton.compiler.ASTSource(
         merge_tile, dict(zip(merge_tile.arg_names, types_in_order, strict=True)), constants
     )

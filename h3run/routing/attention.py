@@ -61,13 +61,16 @@ class Routes:
 
     def _tuned(self, q: Tensor, k: Tensor, v: Tensor, kernel: str) -> Tensor:
         static, dense = self.static_rows, self.dense_rows
-        out, lse = KERNELS[kernel](q[:dense], k[:dense], v[:dense])
+        dense_out, lse = KERNELS[kernel](q[:dense], k[:dense], v[:dense])
         if not self.own_slot_reads:
-            return out
-        clause_out, clause_lse = small_kernel(q.device)(q[dense:], k[:static], v[:static])
-        out, lse = torch.cat([out, clause_out]).contiguous(), torch.cat([lse, clause_lse]).contiguous()
-        for reads in self.own_slot_reads:
-            reads.merge_into(out, lse, q, k, v)
+            return dense_out
+        out = q.new_empty(q.shape)
+        out[:static] = dense_out[:static]
+        out[dense:], clause_lse = small_kernel(q.device)(q[dense:], k[:static], v[:static])
+        lse = torch.cat([lse, clause_lse]).contiguous()
+        # The video's rows are nearly all of them, and reach `out` through their merge with no copy of their own.
+        for reads, so_far in zip(self.own_slot_reads, (dense_out.contiguous(), out, out), strict=True):
+            reads.merge_into(out, so_far, lse, q, k, v)
         return out
 
 

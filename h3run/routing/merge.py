@@ -14,12 +14,12 @@ class Reads:
         self.bounds = torch.tensor(bounds, dtype=torch.int64, device=device)
         self.most_readers = max(map(len, readers))
 
-    def merge_into(self, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
-        """Update `out` [rows, heads, dim] and `lse` [rows, heads] in place."""
+    def merge_into(self, out: Tensor, so_far: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Take the readers' rows from `so_far` to `out`, which may be one tensor, and update `lse` [rows, heads]."""
         if out.is_cuda:
             from h3run.routing.merge_triton import merge_on_gpu
 
-            merge_on_gpu(out, lse, q, k, v, self.bounds, self.most_readers)
+            merge_on_gpu(out, so_far, lse, q, k, v, self.bounds, self.most_readers)
             return
         # All pairs as one padded batch, [pairs, heads, rows, dim].
         readers, is_reader = _padded(self.bounds[:, :2])
@@ -30,7 +30,7 @@ class Reads:
         )
         rows, more, more_lse = readers[is_reader], more.transpose(1, 2)[is_reader], more_lse.transpose(1, 2)[is_reader]
         share = torch.sigmoid(more_lse - lse[rows])
-        out[rows] = torch.lerp(out[rows].float(), more.float(), share[..., None]).to(out.dtype)
+        out[rows] = torch.lerp(so_far[rows].float(), more.float(), share[..., None]).to(out.dtype)
         lse[rows] = torch.logaddexp(lse[rows], more_lse)
 
 

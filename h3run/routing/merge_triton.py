@@ -7,19 +7,22 @@ from torch import Tensor
 TILE_ROWS = 32
 
 
-def merge_on_gpu(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, most_readers: int) -> None:
+def merge_on_gpu(
+    out: Tensor, so_far: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, most_readers: int
+) -> None:
     _, heads, dim = q.shape
-    if not (out.is_contiguous() and lse.is_contiguous() and all(x.stride()[1:] == (dim, 1) for x in (q, k, v))):
+    if not (all(x.is_contiguous() for x in (out, so_far, lse)) and all(x.stride()[1:] == (dim, 1) for x in (q, k, v))):
         raise ValueError("each row's heads must lie together in memory")
     programs = (heads, triton.cdiv(most_readers, TILE_ROWS), len(bounds))
     merge_tile[programs](
-        out, lse, q, k, v, bounds, q.stride(0), k.stride(0), v.stride(0), HEADS=heads, DIM=dim, TILE=TILE_ROWS
+        out, so_far, lse, q, k, v, bounds, q.stride(0), k.stride(0), v.stride(0), HEADS=heads, DIM=dim, TILE=TILE_ROWS
     )
 
 
 @triton.jit
 def merge_tile(
     out: tl.tensor,
+    so_far: tl.tensor,
     lse: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
@@ -40,12 +43,12 @@ def merge_tile(
         rows = first + tl.arange(0, TILE)
         is_reader = rows < end
         channels = (head * DIM + tl.arange(0, DIM))[None, :]
-        out_tile = out + rows[:, None] * (HEADS * DIM) + channels
+        tile = rows[:, None] * (HEADS * DIM) + channels
         lse_tile = lse + rows * HEADS + head
 
         # An online softmax that starts from the finished attention, as one key of weight 1 at score lse.
         queries = tl.load(q + rows[:, None] * q_stride + channels, mask=is_reader[:, None], other=0.0)
-        total = tl.load(out_tile, mask=is_reader[:, None], other=0.0).to(tl.float32)
+        total = tl.load(so_far + tile, mask=is_reader[:, None], other=0.0).to(tl.float32)
         peak = tl.load(lse_tile, mask=is_reader, other=0.0)
         weight = tl.full([TILE], 1.0, tl.float32)
 
@@ -65,5 +68,5 @@ def merge_tile(
             peak = new_peak
             first_key += TILE
 
-        tl.store(out_tile, (total / weight[:, None]).to(out.dtype.element_ty), mask=is_reader[:, None])
+        tl.store(out + tile, (total / weight[:, None]).to(out.dtype.element_ty), mask=is_reader[:, None])
         tl.store(lse_tile, peak + tl.log(weight), mask=is_reader)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from h3run.routing.attention import Routes, kernel_for, plain_attention
 from h3run.routing.kernels import MASKED
@@ -35,10 +36,12 @@ class RoutedProcessor:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = cos.shape[-1] // 2
-    cos, sin = cos[:, None, :half].to(x.dtype), sin[:, None, :half].to(x.dtype)
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+    """One formula for all channels, those past the tables turning by zero. So it compiles into the norm's kernel."""
+    turned, channels = cos.shape[-1], torch.arange(x.shape[-1], device=x.device)
+    half, rest = turned // 2, (0, x.shape[-1] - turned)
+    cos, sin = pad(cos.to(x.dtype), rest, value=1)[:, None], pad(sin.to(x.dtype), rest)[:, None]
+    partners = x.gather(-1, ((channels + half) % turned).expand_as(x))
+    return x * cos + partners * torch.where(channels < half, -sin, sin)
 
 
 def apply_patch(transformer: Any, rules: Rules, dense_kernels: Sequence[str]) -> None:
