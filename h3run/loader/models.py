@@ -100,6 +100,9 @@ def load_models(
     vae_dtype = torch.float16 if hardware.is_cuda and dtype != torch.float32 else torch.float32
     fill(vae, sources["vae"], device, vae_dtype, fp32=vae._keep_in_fp32_modules)
     fill(audio_vae, sources["audio_vae"], device, torch.float32)
+    for layer in audio_vae.modules():
+        if hasattr(layer, "weight_g"):  # or the first decoding would leave a second copy of its weight
+            nn.utils.remove_weight_norm(layer)
     if hardware.is_cuda:
         compile_blocks(transformer, vae)
     progress("load model", parts, parts)

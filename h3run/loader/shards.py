@@ -19,6 +19,8 @@ class TensorSource(Protocol):
 
     def read(self, dtypes: Mapping[str, torch.dtype], device: torch.device) -> dict[str, Tensor]: ...
 
+    def read_rows(self, name: str, rows: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor: ...
+
 
 class Shards:
     """The safetensors files of one component. Some are read long after they were hashed, so changes are refused."""
@@ -41,6 +43,10 @@ class Shards:
                 for name in (name for name in dtypes if self._path_of[name] == path):
                     tensors[name] = file.get_tensor(name).to(device, dtypes[name], copy=True)
         return tensors
+
+    def read_rows(self, name: str, rows: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+        with self._opened(self._path_of[name]) as file:
+            return file.get_tensor(name)[rows].to(device, dtype)
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[Any]:

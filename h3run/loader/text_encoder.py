@@ -12,6 +12,19 @@ from h3run.loader.hardware import Hardware
 from h3run.loader.shards import TensorSource, fill
 from h3run.progress import Progress
 
+_VOCABULARY = "model.language_model.embed_tokens.weight"
+
+
+class _Words(nn.Module):
+    """Stands where the vocabulary's 1.5 GB were, with only the rows of `ids`, which are sorted."""
+
+    def __init__(self, ids: Tensor, rows: Tensor) -> None:
+        super().__init__()
+        self._ids, self._rows = ids, rows
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self._rows[torch.searchsorted(self._ids, ids)]
+
 
 class _Entrance(nn.Module):
     """Stands where the layers were, and keeps what transformers would have given them."""
@@ -49,6 +62,9 @@ class TextEncoder:
         """Each text's hidden state, [tokens, dim]. Texts are never batched: padding would change their results."""
         device, dtype = self._hardware.device, self._hardware.dtype
         progress("encode text", 0, TEXT_LAYERS)
+        ids = torch.cat([text["input_ids"][0] for text in inputs]).unique()
+        words = _Words(ids.to(device), self._source.read_rows(_VOCABULARY, ids, dtype, device))
+        self._model.language_model.embed_tokens = words
         try:
             fill(self._model, self._source, device, dtype, "model.")
             texts = [_Text(self._model, {name: value.to(device) for name, value in text.items()}) for text in inputs]

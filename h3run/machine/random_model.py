@@ -24,18 +24,20 @@ _LORA_RANK = 32
 
 @dataclass(frozen=True)
 class RandomTensors:
-    """A name always gives the same values, scaled to keep activations near 1."""
+    """A name gives the same values each time, scaled to keep activations near 1."""
 
     shapes: Mapping[str, tuple[int, ...]]
 
     def read(self, dtypes: Mapping[str, torch.dtype], device: torch.device) -> dict[str, Tensor]:
-        return {name: self._draw(name, device).to(dtype) for name, dtype in dtypes.items()}
+        return {name: self._draw(name, dtype, device) for name, dtype in dtypes.items()}
 
-    def _draw(self, name: str, device: torch.device) -> Tensor:
-        shape = self.shapes[name]
-        values = torch.randn(
-            shape, device=device, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        )
+    def read_rows(self, name: str, rows: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._draw(name, dtype, device)[rows]
+
+    def _draw(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """With no wider copy on the way, which would count in the peak memory that is being measured."""
+        shape, generator = self.shapes[name], torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(shape, dtype=dtype, device=device, generator=generator)
         if len(shape) == 1 or name.endswith("weight_g"):
             return values * 0.02 + ("norm" in name and name.endswith("weight"))
         return values.mul_(math.prod(shape[1:]) ** -0.5 * (0.1 if "lora_B" in name else 1))
