@@ -170,6 +170,20 @@ def test_one_failure_leaves_its_record_and_the_rest_go_on(cli, tmp_path):
     ]
 
 
+def test_a_batch_encodes_eight_timelines_texts_at_once_with_the_results_of_single_runs(cli, runner, tmp_path):
+    timelines = [small(prompt=f"Man {index}.", steps=1, cfg_scale=1 + index % 2) for index in range(10)]
+    timelines[3]["slots"] = ["A+L", "S+J"] * 3 + ["D"]
+    paths = [write_json(tmp_path / f"{index}.json", timeline) for index, timeline in enumerate(timelines)]
+    assert cli("generate", *paths[:2], *ON_TINY, "--seeds", "0-1", "--out", "batch").code == 0
+
+    result = cli("generate", *paths, *ON_TINY, "--seeds", "0-1", "--out", "batch")
+    assert result.err.count("encode text: done") == 1 and result.err.count(": made") == 16
+    for index in (3, 9):
+        alone = runner.generate(paths[index], tmp_path / f"alone-{index}.mp4", seed=1)
+        record = json.loads((tmp_path / f"batch/{index}-seed1.run.json").read_text())
+        assert [made["latents_sha256"] for made in record["result"]["passes"]] == latents_hashes(alone)
+
+
 def test_two_processes_share_a_batch_with_the_results_of_one(cli, tmp_path):
     paths = [write_json(tmp_path / "a.json", small()), write_json(tmp_path / "bad.json", small(cfg_scale=1e39))]
     request = ["generate", *paths, *ON_TINY, "--seeds", "0-2", "--json"]

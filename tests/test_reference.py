@@ -70,7 +70,7 @@ def test_each_stage(name):
     models = engine.models
 
     noise = initial_noise(job.timeline.seed, layout, models.transformer.config, torch.device("cpu"))
-    texts = engine.embedder.embed(tokens, silent)
+    texts = engine.embedder.embed(tokens, [], silent)
     velocity = engine.velocity(engine.branches(tokens, texts, job.first_frame), 1, job.steps, silent)(noise, 0)
     for part in ("video", "audio"):
         if f"noise_{part}" in theirs:

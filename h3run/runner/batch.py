@@ -31,14 +31,19 @@ def run_batch(
     after_each: Callable[[Run], Run] = lambda run: run,
 ) -> list[Run]:
     """Checks every task before any is run. A failure does not stop the rest. Every process gets all the results."""
-    for task in tasks:
-        task.runner.check(task.job, task.video, overwrite, save_latents)
+    finished = [task.runner.check(task.job, task.video, overwrite, save_latents) for task in tasks]
 
     with _process_group() as (rank, processes):
+        share = range(rank, len(tasks), processes)
+        for index in share:
+            if not finished[index]:
+                tasks[index].runner.pipeline.upcoming.append(tasks[index].job)
         runs: dict[int, Run] = {}
         loaded = None
-        for index in range(rank, len(tasks), processes):
+        for index in share:
             task = tasks[index]
+            if not finished[index]:
+                task.runner.pipeline.upcoming.popleft()
             if loaded and loaded is not task.runner:
                 loaded.pipeline.unload()
             loaded = task.runner
@@ -50,7 +55,7 @@ def run_batch(
         if processes > 1:
             shares: list[dict[int, Run]] = [{}] * processes
             distributed.all_gather_object(shares, runs)
-            runs = {index: run for share in shares for index, run in share.items()}
+            runs = {index: run for made in shares for index, run in made.items()}
     return [runs[index] for index in range(len(tasks))]
 
 

@@ -1,7 +1,7 @@
 """Embeddings of the heads and clauses, each computed as seldom as possible."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,10 @@ from h3run.loader.tensor_cache import TensorCache
 from h3run.progress import Progress
 from h3run.runner.tokens import Tokens
 
-_HEADS_KEPT = 8
+JOBS_IN_A_SWEEP = 8
+_HEADS_KEPT = 2 * JOBS_IN_A_SWEEP  # guidance has a head of its own
+
+_Key = str | tuple[int, ...]  # a head's digest, or a clause's tokens
 
 
 class Embedder:
@@ -21,20 +24,13 @@ class Embedder:
         self._models, self._cache = models, cache
         self._heads: dict[str, Tensor] = {}
 
-    def embed(self, branches: Sequence[Tokens], progress: Progress) -> list[list[Tensor]]:
-        """For each branch, its head and then its clauses. All that are new share one sweep of the text encoder."""
-        device = self._models.hardware.device
-        head_keys = [_digest(branch.head) for branch in branches]
-        clauses = dict.fromkeys(clause for branch in branches for clause in branch.clauses)
-
-        known: dict[object, Tensor] = {key: self._heads[key] for key in head_keys if key in self._heads}
-        known |= {ids: found for ids in clauses if (found := self._cache.get("clause", ids)) is not None}
-        wanted: dict[object, dict[str, Tensor]] = {ids: {"input_ids": torch.tensor([ids])} for ids in clauses}
-        wanted |= {key: branch.head for key, branch in zip(head_keys, branches, strict=True)}
-
-        if pending := [key for key in wanted if key not in known]:
-            embeddings = self._models.text_encoder.encode([wanted[key] for key in pending], progress)
-            for key, embedding in zip(pending, embeddings, strict=True):
+    def embed(self, branches: Sequence[Tokens], upcoming: Iterable[Tokens], progress: Progress) -> list[list[Tensor]]:
+        """For each branch, its head and then its clauses. Any sweep of the text encoder takes `upcoming` along."""
+        keys: list[list[_Key]] = [[_digest(branch.head), *branch.clauses] for branch in branches]
+        known, new = self._look_up(branches)
+        if new:
+            new |= self._look_up(upcoming)[1]
+            for key, embedding in zip(new, self._models.text_encoder.encode([*new.values()], progress), strict=True):
                 known[key] = embedding
                 if isinstance(key, str):
                     self._heads[key] = embedding.cpu()
@@ -42,11 +38,24 @@ class Embedder:
                     self._cache.put("clause", key, embedding)
             self._heads = dict(list(self._heads.items())[-_HEADS_KEPT:])
 
-        on_device = {key: embedding.to(device) for key, embedding in known.items()}
-        return [
-            [on_device[key] for key in (head, *branch.clauses)]
-            for head, branch in zip(head_keys, branches, strict=True)
-        ]
+        on_device = {key: embedding.to(self._models.hardware.device) for key, embedding in known.items()}
+        return [[on_device[key] for key in branch] for branch in keys]
+
+    def _look_up(self, branches: Iterable[Tokens]) -> tuple[dict[_Key, Tensor], dict[_Key, dict[str, Tensor]]]:
+        """The embeddings that are kept, and the text encoder's inputs for the rest."""
+        texts: dict[_Key, dict[str, Tensor]] = {}
+        for branch in branches:
+            texts[_digest(branch.head)] = branch.head
+            texts |= {ids: {"input_ids": torch.tensor([ids])} for ids in branch.clauses}
+        known = {key: found for key in texts if (found := self._kept(key)) is not None}
+        return known, {key: text for key, text in texts.items() if key not in known}
+
+    def _kept(self, key: _Key) -> Tensor | None:
+        if not isinstance(key, str):
+            return self._cache.get("clause", key)
+        if key in self._heads:
+            self._heads[key] = self._heads.pop(key)  # now the last to be dropped
+        return self._heads.get(key)
 
 
 def _digest(head: dict[str, Tensor]) -> str:

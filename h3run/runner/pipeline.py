@@ -1,8 +1,10 @@
 """A choice of weights, patch, device and profile, which loads when first used and then makes any number of passes."""
 
 import gc
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import torch
@@ -21,6 +23,7 @@ from h3run.record.record import Routing
 from h3run.routing.kernels import without_cudnn_attention
 from h3run.routing.patch import Rules
 from h3run.routing.probe import probe
+from h3run.runner.conditioning import JOBS_IN_A_SWEEP
 from h3run.runner.engine import Engine, initial_noise
 from h3run.runner.job import Job
 from h3run.runner.noise import pass_seed
@@ -63,6 +66,7 @@ class Pipeline:
         self._unfilled: Blueprint | None = blueprint
         self._most_rows_expected = 0
         self.loaded: Engine | None = None
+        self.upcoming: deque[Job] = deque()  # checked jobs that will follow, whose texts can be encoded early
 
     def tokens(self, job: Job, pass_index: int, image: Image.Image) -> list[Tokens]:
         """The positive branch's, then with guidance the negative one's. Refuses clauses that cannot be placed."""
@@ -108,7 +112,7 @@ class Pipeline:
             with watch.stage("load"):
                 engine = self.engine(progress, max(branch.layout.rows for branch in tokens))
             with watch.stage("encode_text"), without_cudnn_attention():
-                texts = engine.embedder.embed(tokens, progress)
+                texts = engine.embedder.embed(tokens, self._upcoming_tokens(job), progress)
             with watch.stage("condition"), without_cudnn_attention():
                 branches = engine.branches(tokens, texts, image)
                 noise = initial_noise(seed, tokens[0].layout, engine.models.transformer.config, self.hardware.device)
@@ -129,3 +133,10 @@ class Pipeline:
             with watch.stage("denoise"):
                 latents = engine.sample(velocity, noise, job.steps, progress)
         return Denoised(latents, seed, len(self._profile.evaluated_steps(job.steps)), routing)
+
+    def _upcoming_tokens(self, current: Job) -> Iterator[Tokens]:
+        """Jobs that differ only in their seed share a plan, and count as one."""
+        groups = groupby(chain([current], self.upcoming), lambda job: id(job.plan))
+        for _, seeds in islice(groups, 1, JOBS_IN_A_SWEEP):
+            job = next(seeds)
+            yield from self.tokens(job, 0, job.first_frame)
