@@ -1,5 +1,6 @@
 """The `h3run` command. Each command imports what it needs when it runs, so that `plan` starts fast."""
 
+import gc
 import io
 import os
 import signal
@@ -52,6 +53,8 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    # Importing torch and diffusers would set off full collections that free nothing and take half a second.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
