@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ON_TINY, latents_hashes, names_in, run_process, segments, small, write_json
+from support import ON_TINY, command, latents_hashes, names_in, run_process, segments, small, write_json
 
 import h3run
 from h3run.record import outputs
@@ -166,7 +166,7 @@ def test_a_second_run_on_one_output_is_refused_and_the_first_finishes(runner, tm
     request = ["generate", write_json(tmp_path / "t.json", small(seed=9)), *ON_TINY, "--out", tmp_path / "v.mp4"]
 
     def with_a_rival(*arguments):
-        second.append(run_process([sys.executable, "-m", "h3run", *request]))
+        second.append(run_process(command(*request)))
         return denoise(*arguments)
 
     monkeypatch.setattr(engine, "denoise", with_a_rival)

@@ -5,7 +5,7 @@ import os
 import sys
 import zipfile
 
-from support import EXAMPLES, ON_MINI, ROOT, run_process
+from support import EXAMPLES, ON_MINI, ROOT, command, run_process
 
 import h3run
 from h3run.record import provenance
@@ -42,7 +42,7 @@ def test_the_wheel_is_whole_away_from_the_checkout(tmp_path):
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path / "site") in run_process([sys.executable, "-c", "import h3run; print(h3run)"], **installed).out
     installed["env"]["H3RUN_COMMIT"] = "abc123"
-    made = run_process([sys.executable, "-m", "h3run", "generate", EXAMPLES / "preset.json", *ON_MINI], **installed)
+    made = run_process(command("generate", EXAMPLES / "preset.json", *ON_MINI), **installed)
     assert made.code == 0, made.err
     build = json.loads((tmp_path / "generated.run.json").read_text())["build"]
     assert (build["source_sha256"], build["commit"]) == (provenance.source_sha256(), "abc123")

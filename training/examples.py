@@ -14,7 +14,7 @@ from h3run.loader.text_encoder import TextEncoder
 from h3run.progress import silent
 from h3run.routing.layout import Layout, audio_steps
 from h3run.runner.pixels import encode_first_frame
-from h3run.runner.tokens import Tokenizer
+from h3run.runner.tokens import Tokenizer, clause_input
 from h3run.schedule import grid
 from h3run.schedule.keys import KeyState, clause_for, keys_by_clause
 from training import world
@@ -51,7 +51,7 @@ class Examples:
             )
             for _ in range(_HEADS)
         ]
-        clauses = [{"input_ids": torch.tensor([tokenizer.plain(clause)])} for clause in keys_by_clause()]
+        clauses = [clause_input(tokenizer.plain(clause)) for clause in keys_by_clause()]
         with torch.no_grad():
             embeddings = encoder.encode([head.head for head in heads] + clauses, silent)
         self._heads = list(zip((head.layout for head in heads), embeddings, strict=False))

@@ -22,7 +22,7 @@ from h3run.routing.patch import Rules
 from h3run.runner.modulation import AUDIO_TIME, FIRST_FRAME_TIME, VIDEO_TIME, timesteps
 from h3run.runner.pixels import encode_first_frame
 from h3run.runner.sequence import Latents, audio_rows, video_rows
-from h3run.runner.tokens import Tokens
+from h3run.runner.tokens import Tokens, clause_input
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -53,14 +53,11 @@ class Baseline:
     ) -> None:
         blueprint, device = Blueprint(folder), hardware.device
         lora = blueprint.check(sources)
-        self._hardware, self._rules, self._flex, self._sources = hardware, rules, flex, sources
+        self._hardware, self._rules, self._flex = hardware, rules, flex
         self._transformer, self._vae = blueprint.transformer, blueprint.vae
 
         encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], hardware)
-        texts = [
-            encoder.encode([branch.head, *({"input_ids": torch.tensor([ids])} for ids in branch.clauses)], silent)
-            for branch in branches
-        ]
+        texts = [encoder.encode([branch.head, *map(clause_input, branch.clauses)], silent) for branch in branches]
         fill(self._vae, sources["vae"], device, torch.float32)
         self._first_frame = video_rows(encode_first_frame(self._vae, image))
         self._vae.to("cpu")

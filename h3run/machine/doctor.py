@@ -150,9 +150,12 @@ class Doctor:
     def _placement(self) -> Finding:
         if self._needs_gpu and not self._hardware.is_cuda:
             return "warn", "not worked out, with no GPU to place the model on"
-        with random_model(full_size=True) as (folder, sources):
-            blueprint = Blueprint(folder if self._model is None else own_folder(self._model))
-            lora = blueprint.check(sources) if self._model is None else None
+        if self._model is None:
+            with random_model(full_size=True) as (folder, sources):
+                blueprint = Blueprint(folder)
+                lora = blueprint.check(sources)
+        else:
+            blueprint, lora = Blueprint(own_folder(self._model)), None
         free_gpu = free_gpu_bytes(self._hardware.device) if self._hardware.is_cuda else None
         footprint = blueprint.footprint(self._hardware, self._profile, lora)
         placement = choose_placement(footprint, _DEFAULT_CLIP_ROWS, free_gpu, free_ram_bytes())

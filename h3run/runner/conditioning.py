@@ -1,20 +1,21 @@
 """Embeddings of the heads and clauses, each computed as seldom as possible."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
-import torch
 from torch import Tensor
 
 from h3run.loader.models import Models
 from h3run.loader.tensor_cache import TensorCache
 from h3run.progress import Progress
-from h3run.runner.tokens import Tokens
+from h3run.runner.passes import arrays_sha256
+from h3run.runner.tokens import Tokens, clause_input
 
 JOBS_IN_A_SWEEP = 8
 _HEADS_KEPT = 2 * JOBS_IN_A_SWEEP  # guidance has a head of its own
 
 _Key = str | tuple[int, ...]  # a head's digest, or a clause's tokens
+_Text = tuple[_Key, dict[str, Tensor]]
 
 
 class Embedder:
@@ -26,10 +27,10 @@ class Embedder:
 
     def embed(self, branches: Sequence[Tokens], upcoming: Iterable[Tokens], progress: Progress) -> list[list[Tensor]]:
         """For each branch, its head and then its clauses. Any sweep of the text encoder takes `upcoming` along."""
-        keys: list[list[_Key]] = [[_digest(branch.head), *branch.clauses] for branch in branches]
-        known, new = self._look_up(branches)
+        texts = [_keyed_texts(branch) for branch in branches]
+        known, new = self._look_up(texts)
         if new:
-            new |= self._look_up(upcoming)[1]
+            new |= self._look_up(map(_keyed_texts, upcoming))[1]
             for key, embedding in zip(new, self._models.text_encoder.encode([*new.values()], progress), strict=True):
                 known[key] = embedding
                 if isinstance(key, str):
@@ -39,14 +40,11 @@ class Embedder:
             self._heads = dict(list(self._heads.items())[-_HEADS_KEPT:])
 
         on_device = {key: embedding.to(self._models.hardware.device) for key, embedding in known.items()}
-        return [[on_device[key] for key in branch] for branch in keys]
+        return [[on_device[key] for key, _ in branch] for branch in texts]
 
-    def _look_up(self, branches: Iterable[Tokens]) -> tuple[dict[_Key, Tensor], dict[_Key, dict[str, Tensor]]]:
+    def _look_up(self, branches: Iterable[list[_Text]]) -> tuple[dict[_Key, Tensor], dict[_Key, dict[str, Tensor]]]:
         """The embeddings that are kept, and the text encoder's inputs for the rest."""
-        texts: dict[_Key, dict[str, Tensor]] = {}
-        for branch in branches:
-            texts[_digest(branch.head)] = branch.head
-            texts |= {ids: {"input_ids": torch.tensor([ids])} for ids in branch.clauses}
+        texts = dict(chain.from_iterable(branches))
         known = {key: found for key in texts if (found := self._kept(key)) is not None}
         return known, {key: text for key, text in texts.items() if key not in known}
 
@@ -58,8 +56,6 @@ class Embedder:
         return self._heads.get(key)
 
 
-def _digest(head: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in head.values():
-        digest.update(tensor.contiguous().numpy().data)
-    return digest.hexdigest()
+def _keyed_texts(branch: Tokens) -> list[_Text]:
+    digest = arrays_sha256(*(tensor.numpy() for tensor in branch.head.values()))
+    return [(digest, branch.head), *((ids, clause_input(ids)) for ids in branch.clauses)]

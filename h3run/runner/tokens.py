@@ -24,6 +24,11 @@ class Tokens:
     layout: Layout
 
 
+def clause_input(ids: Sequence[int]) -> dict[str, Tensor]:
+    """A clause as the text encoder takes it."""
+    return {"input_ids": torch.tensor([ids])}
+
+
 class Tokenizer:
     def __init__(self, model_folder: Path) -> None:
         local = {"local_files_only": True, "trust_remote_code": False}
