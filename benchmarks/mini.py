@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,14 @@ from h3run.experiment.evaluate import Evaluation
 from training import world
 from training.examples import picture
 
-MODEL = sys.argv[1] if len(sys.argv) > 1 else "mini"
 REVERSALS = [("J+F", "L+F"), ("L+F", "J+F"), ("I", "K"), ("K", "I"), ("J", "L"), ("L", "J"), ("I", "K"), ("K", "I")]
 SWITCHES = [slot for slot in range(7, 32) if world.is_held_out(slot)]
-CONDITIONS = {"exact": {}, "--patch unrouted": {"patch": "unrouted"}, "--profile fast": {"profile": "fast"}}
-CONDITIONS |= {"--checkpoint none": {"checkpoint": "none"}}
+CONDITIONS: dict[str, dict[str, Any]] = {
+    "exact": {},
+    "--patch unrouted": {"patch": "unrouted"},
+    "--profile fast": {"profile": "fast"},
+    "--checkpoint none": {"checkpoint": "none"},
+}
 
 
 def judged(runner: h3run.Runner, trial: int, slots: list[str]) -> Evaluation:
@@ -30,19 +34,32 @@ def judged(runner: h3run.Runner, trial: int, slots: list[str]) -> Evaluation:
         return h3run.evaluate(runner.generate(timeline, scratch).video)
 
 
-for name, options in CONDITIONS.items():
-    runner, verdicts = h3run.Runner(MODEL, "cpu", **options), Counter()
-    for trial in range(40):
+def count_reversals(model: str, condition: str, trials: int) -> None:
+    runner = h3run.Runner(model, "cpu", **CONDITIONS[condition])
+    verdicts: Counter[str] = Counter()
+    for trial in range(trials):
         (first, second), switch = REVERSALS[trial % len(REVERSALS)], SWITCHES[trial % len(SWITCHES)]
         verdicts[judged(runner, trial, [first] * switch + [second] * (37 - switch)).verdict] += 1
-    print(f"40 reversals, {name}: {dict(verdicts)}", flush=True)
+    print(f"{trials} reversals, {condition}: {dict(verdicts)}", flush=True)
 
-runner = h3run.Runner(MODEL, "cpu")
-for keys in ("J", "J+F", "W", "S", "A", ""):
-    stretches = [judged(runner, trial, [keys] * 37).stretches[0] for trial in range(10)]
+
+def measure_held(model: str, keys: str, views: int) -> None:
+    runner = h3run.Runner(model, "cpu")
+    stretches = [judged(runner, trial, [keys] * 37).stretches[0] for trial in range(views)]
     flows, growths = [stretch.horizontal_flow for stretch in stretches], [stretch.expansion for stretch in stretches]
     print(
-        f"{keys or 'still':5} held, 10 views: {sum(stretch.verdict == 'pass' for stretch in stretches)} pass; "
+        f"{keys or 'still':5} held, {views} views: {sum(stretch.verdict == 'pass' for stretch in stretches)} pass; "
         f"horizontal flow {statistics.mean(flows):+.0f} px ({min(flows):+.0f} to {max(flows):+.0f}), "
         f"expansion {statistics.mean(growths):+.2f} ({min(growths):+.2f} to {max(growths):+.2f})"
     )
+
+
+def main(model: str = "mini") -> None:
+    for condition in CONDITIONS:
+        count_reversals(model, condition, trials=40)
+    for keys in ("J", "J+F", "W", "S", "A", ""):
+        measure_held(model, keys, views=10)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

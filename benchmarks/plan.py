@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -30,18 +31,22 @@ def recording(seconds: float) -> dict[str, object]:
     return {"fps": 60, "frames": frames}
 
 
-def best(work: object) -> str:
+def best(work: Callable[[], object]) -> str:
     return f"{min(timeit.repeat(work, number=1, repeat=3)):8.3f}"
 
 
-with tempfile.TemporaryDirectory() as scratch:
-    path = Path(scratch) / "timeline.json"
-    print(f"{'seconds, best of 3':22}  Python command  --json")
-    for make in (typing, recording):
-        for seconds in (5, 360, 3600):
-            path.write_text(json.dumps(make(seconds)))
-            command = [sys.executable, "-m", "h3run", "plan", path]
-            runs = [
-                partial(subprocess.run, command + flags, capture_output=True, check=True) for flags in ([], ["--json"])
-            ]
-            print(f"{make.__name__ + f', {seconds} s':22}" + "".join(map(best, [partial(h3run.plan, path), *runs])))
+def main(lengths: Sequence[float] = (5, 360, 3600)) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "timeline.json"
+        command = [sys.executable, "-m", "h3run", "plan", str(path)]
+        runs = [partial(subprocess.run, command + flags, capture_output=True, check=True) for flags in ([], ["--json"])]
+        print(f"{'seconds, best of 3':22}  Python command  --json")
+        for make in (typing, recording):
+            for seconds in lengths:
+                path.write_text(json.dumps(make(seconds)))
+                times = [best(partial(h3run.plan, path)), *map(best, runs)]
+                print(f"{make.__name__ + f', {seconds} s':22}" + "".join(times))
+
+
+if __name__ == "__main__":
+    main()

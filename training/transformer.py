@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from h3run.routing.patch import load_patch
 from h3run.routing.processor import apply_patch
 from h3run.runner.modulation import block_table, embed_times, timesteps
 from h3run.runner.sequence import Branch, Latents
+from h3run.schedule import grid
 from training.examples import Example, Examples
 
 SHIFT = 3.0
-CONFIG = {
+CONFIG: dict[str, Any] = {
     "hidden_size": 192,
     "num_layers": 6,
     "num_refiner_layers": 1,
@@ -47,15 +49,16 @@ class Student(nn.Module):
         self.transformer = MiniMaxH3Transformer3DModel(**CONFIG)
         blocks = self.transformer.transformer_blocks
         self.adaln = nn.ModuleList(block.adaln_proj for block in blocks)
+        linears = [block.adaln_proj.linear for block in blocks]
         self.readouts = nn.ModuleList(nn.Linear(CONFIG["hidden_size"], width) for width in hint_widths)
         self.transformer.fuse_qkv_projections()
         apply_patch(self.transformer, self.rules, [MASKED] * len(blocks))
         for block in blocks:
             block.adaln_proj = TableLookup()
         with torch.no_grad():
-            for adaln in self.adaln:
-                adaln.linear.weight.mul_(0.1)
-                adaln.linear.bias.zero_().view(3, 6, -1)[:, [2, 5]] = 0.5  # the gates start half open
+            for linear in linears:
+                linear.weight.mul_(0.1)
+                linear.bias.zero_().view(3, 6, -1)[:, [2, 5]] = 0.5  # the gates start half open
             for parameter in self.transformer.audio_proj_out.parameters():
                 parameter.zero_()
 
@@ -68,12 +71,14 @@ class Student(nn.Module):
         tables: Any = [block_table(adaln, times)[0] for adaln in self.adaln]
         outputs: list[Tensor] = []
 
-        def watched(block: nn.Module) -> Callable[..., Tensor]:
-            return lambda *inputs: outputs.append(block(*inputs)) or outputs[-1]
+        def watched(block: nn.Module, *inputs: Any) -> Tensor:
+            outputs.append(block(*inputs))
+            return outputs[-1]
 
+        blocks: Any = [partial(watched, block) for block in transformer.transformer_blocks]
         branch = Branch(transformer, layout, example.texts, example.first_frame, self.rules)
         with torch.autocast("cpu", torch.bfloat16):
-            velocity = branch.velocity(noisy, map(watched, transformer.transformer_blocks), tables, times[0]).video
+            velocity = branch.velocity(noisy, blocks, tables, times[0]).video
         errors = [velocity - (example.video - noise)]
         for readout, output, hints in zip(self.readouts, outputs, example.hints, strict=False):
             errors.append(readout(output[0, layout.static_rows : layout.dense_rows]) - hints)
@@ -107,9 +112,9 @@ def _sigma(random: np.random.Generator) -> float:
 def _frames(random: np.random.Generator, progress: float) -> int:
     """Short clips first: they are cheap, and teach everything but long distances."""
     longest = min(7, 2 + int(progress * 20))
-    return 5 + 17 * (
-        7 if random.random() < 2 * progress - 0.3 and random.random() < 0.8 else random.integers(1, longest + 1)
-    )
+    if random.random() < 2 * progress - 0.3 and random.random() < 0.8:
+        return grid.TRAINED_FRAMES
+    return 5 + 17 * int(random.integers(1, longest + 1))
 
 
 def train(
@@ -135,7 +140,8 @@ def train(
             losses = student.losses(example, sigma)
             (losses[0] + hint_weight * losses[1:].mean()).backward()
             slots += example.layout.slots
-            recent += [losses.detach()] * (sigma == 1)
+            if sigma == 1:
+                recent.append(losses.detach())
         nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         for optimizer, rate in zip(optimizers, rates, strict=True):
             optimizer.step()
@@ -174,7 +180,7 @@ def split_off_lora(student: Student, examples: Examples, steps: int, random: np.
         optimizer.zero_grad()
         rate.step()
 
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (layer, part) in parts.items():
         parametrize.remove_parametrizations(layer, "weight")
         up = part.up.detach()

@@ -46,7 +46,8 @@ def view(camera: Floats, image: Floats) -> Floats:
     left, top = camera[0] - step * (WIDTH - 1) / 2, camera[1] - step * (HEIGHT - 1) / 2
     to_wall = np.array([[step, 0, left % PERIOD], [0, step, top % PERIOD]])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(image, to_wall, (WIDTH, HEIGHT), flags=flags, borderMode=cv2.BORDER_WRAP)
+    seen = cv2.warpAffine(image, to_wall, (WIDTH, HEIGHT), flags=flags, borderMode=cv2.BORDER_WRAP)
+    return seen.astype(np.float32, copy=False)
 
 
 def speed(keys: KeyState) -> Floats:

@@ -1,0 +1,1 @@
+"""Every timing. Run one with `python -m benchmarks.NAME`."""
