@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from h3run.errors import H3RunError, InputError, RunError
+from h3run.errors import Cancelled, H3RunError, InputError, RunError
 from h3run.schedule.plan import Plan
 from h3run.schedule.planner import plan
 from h3run.schedule.reading import load_timeline
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from h3run.runner.runner import Run, Runner
 
 __all__ = [
+    "Cancelled",
     "H3RunError",
     "InputError",
     "Plan",

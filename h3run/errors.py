@@ -1,4 +1,7 @@
-"""The errors that h3run raises on purpose. Each message names its cause and can be shown as it is."""
+"""The errors that h3run raises on purpose. Each message names its cause and can be shown as it is.
+
+A message writes a setting's name in backticks, as in `overwrite`. The command shows its flag there.
+"""
 
 import difflib
 import errno
@@ -15,6 +18,10 @@ class InputError(H3RunError, ValueError):
 
 class RunError(H3RunError, RuntimeError):
     """A valid request failed. The command exits 1."""
+
+
+class Cancelled(BaseException):
+    """The caller stopped the work. Like KeyboardInterrupt it is no failure, and passes `except Exception`."""
 
 
 def is_disk_full(error: Exception) -> bool:

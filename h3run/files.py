@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 @contextmanager
@@ -31,6 +32,14 @@ def write_whole(path: Path, text: str) -> None:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def arrays_sha256(*arrays: Any) -> str:
+    """Of numpy arrays' values."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.ravel())
+    return digest.hexdigest()
 
 
 def json_sha256(value: object) -> str:

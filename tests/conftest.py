@@ -3,8 +3,10 @@ import tempfile
 
 # Before huggingface_hub reads them: no test may use the real cache, a real token or the network.
 _home = tempfile.TemporaryDirectory(prefix="h3run-tests-")
-for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_TOKEN_PATH", "H3RUN_CACHE", "H3RUN_DEBUG", "TORCHINDUCTOR_CACHE_DIR"):
+for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_TOKEN_PATH", "TORCHINDUCTOR_CACHE_DIR"):
     os.environ.pop(_name, None)
+for _name in [name for name in os.environ if name.startswith("H3RUN_")]:
+    del os.environ[_name]
 os.environ |= {"HF_HOME": _home.name, "HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 import shutil  # noqa: E402

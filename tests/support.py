@@ -7,6 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
+
+from h3run.runner.job import prepare
+from h3run.runner.one_pass import make_pass
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -15,6 +19,9 @@ CASES = ROOT / "tests/fixtures/cases"
 CASE_NAMES = ["forward", "pan-reversal", "guided", "tiled", "free-text", "base-model"]
 ON_TINY = ("--model", TINY, "--device", "cpu")
 ON_MINI = ("--model", "mini", "--device", "cpu")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+HAS_NO_FP8 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
+FP8_DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(HAS_NO_FP8, reason="needs FP8")])]
 
 # MiniMax's configs, tensor indexes and tokenizer, which the project may not carry.
 REAL = ROOT.parent / "shared/minimax-h3"
@@ -59,12 +66,34 @@ def write_json(path, value):
 
 
 def relative_error(ours, theirs):
+    ours, theirs = (torch.as_tensor(values).double().cpu() for values in (ours, theirs))
     assert ours.shape == theirs.shape
-    return float((ours.double().cpu() - theirs.double().cpu()).norm() / theirs.double().norm())
+    return float((ours - theirs).norm() / theirs.norm())
 
 
 def latents_hashes(run):
     return [made.latents_sha256 for made in run.read_record().result.passes]
+
+
+def request_for(runner, timeline):
+    return runner.first_request(prepare(timeline, runner.card.defaults))
+
+
+def one_pass(runner, timeline, **options):
+    """A timeline's first pass. No file is written, so a test that uses this needs no av."""
+    return make_pass(runner.model, request_for(runner, timeline), **options)
+
+
+def fail_on_call(monkeypatch, owner, name, call, error):
+    original, calls = getattr(owner, name), []
+
+    def failing(*arguments, **options):
+        calls.append(1)
+        if len(calls) == call:
+            raise error
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, failing)
 
 
 def names_in(folder):

@@ -8,7 +8,7 @@ import pytest
 from support import EXAMPLES, ON_MINI, segments, small, write_json
 
 import h3run
-from h3run.record.video import read_frames, write_silent
+from h3run.record.video import SilentWriter, read_frames
 
 FRAMES, SWITCH = 73, 34
 two_sizes = pytest.mark.parametrize("size", [(128, 96), (832, 480)])
@@ -41,7 +41,9 @@ def film(path, size, first, second=None, switch=SWITCH, scene=None):
                 image, warp, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, borderMode=cv2.BORDER_REFLECT
             )
         )
-    write_silent(path / "v.mp4", [np.stack(frames)], *size)
+    with (path / "v.mp4").open("wb") as file, SilentWriter(file, *size) as writer:
+        writer.add(np.stack(frames))
+        writer.finish()
     return path / "v.mp4"
 
 
@@ -117,7 +119,7 @@ def test_the_command_takes_any_video_with_a_timeline(cli, tmp_path):
 )
 def test_blame_goes_to_the_input_then_the_mechanism_then_the_model(tmp_path, monkeypatch, keys, options, blame):
     frozen = np.stack([scenery()[:96, :128]] * 39)
-    monkeypatch.setattr("h3run.runner.chain.decode_video", lambda *_: [frozen])
+    monkeypatch.setattr("h3run.model.vaes.Vaes.decode_video", lambda *_: [frozen])
     run = h3run.Runner("mini", "cpu", **options).generate(small(slots=keys, width=128, height=96), tmp_path)
     result = h3run.evaluate(run.video)
     assert (result.verdict, result.blame) == ("fail", blame)

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from support import EXAMPLES, ON_MINI, ROOT
 
-from h3run.runner import engine
+from h3run.runner import one_pass
 
 SHIPPED = sorted(path.stem for path in (ROOT / "configs/experiments").glob("*.toml"))
 HOSTILE = '</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> {{ 7 * 7 }} & "so"'
@@ -43,13 +43,13 @@ def test_every_shipped_experiment_runs(experiment, cli, tmp_path, name):
 
 
 def test_criteria_are_stored_first_and_changing_them_makes_a_new_experiment(experiment, tmp_path, monkeypatch):
-    denoise, stored_by_then = engine.denoise, []
+    denoise, stored_by_then = one_pass.denoise, []
 
     def watched(*arguments):
         stored_by_then.append(len(list(tmp_path.glob("own-*/experiment.json"))))
         return denoise(*arguments)
 
-    monkeypatch.setattr(engine, "denoise", watched)
+    monkeypatch.setattr(one_pass, "denoise", watched)
     first = experiment().json
     assert stored_by_then == [1] * 4
     assert experiment().json == first and len(stored_by_then) == 4  # it resumes

@@ -4,6 +4,7 @@ import json
 import math
 import weakref
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -13,21 +14,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import h3run
-from h3run.loader.blueprint import Blueprint
 from h3run.loader.folder import needed_files
-from h3run.loader.hardware import Hardware, free_ram_bytes
-from h3run.loader.lora import Lora
-from h3run.loader.models import load_models
 from h3run.loader.pin import load_pin
-from h3run.loader.placement import GIB, choose_placement
-from h3run.loader.profiles import load_profile
-from h3run.machine.random_model import RandomTensors, random_model
+from h3run.machine.random_model import random_model
+from h3run.model import hardware, streaming
+from h3run.model.blueprint import Blueprint
+from h3run.model.hardware import Hardware
+from h3run.model.lora import Lora
+from h3run.model.model import Description, Model
+from h3run.model.modulation import embed_times
+from h3run.model.placement import GIB, Demand, Memory, choose_placement
+from h3run.model.profiles import load_profile
+from h3run.model.sequence import Branch, Latents
+from h3run.model.tensors import RandomTensors
+from h3run.model.tokens import Tokenizer
 from h3run.progress import silent
+from h3run.routing import merge
+from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
-from h3run.runner.modulation import embed_times
-from h3run.runner.sequence import Branch, Latents
-from h3run.runner.tokens import Tokenizer
 
+LAYOUT = Layout(416, (6, 398), (8,) * 37, slots=37, rows_high=15, rows_wide=26, audio_steps=207)
+CLIP = Demand(rows=15_946, steps=50)
 META = Hardware(torch.device("meta"), "bf16")
 
 
@@ -52,50 +59,61 @@ class Allocations(TorchDispatchMode):
 def full_size():
     with random_model(full_size=True) as (folder, sources):
         blueprint = Blueprint(folder)
-        yield folder, sources, blueprint.footprint(META, load_profile("exact"), blueprint.check(sources))
+        footprint = blueprint.footprint(META, (), blueprint.check(sources))
+        yield folder, sources, replace(footprint, decoder=footprint.decoder // 2)  # a GPU has it in fp16
 
 
-@pytest.mark.parametrize(("free_gib", "streams"), [(78, False), (44, True), (22, True)])
-def test_the_full_size_model_is_placed_in_what_is_free(full_size, free_gib, streams):
-    placement = choose_placement(full_size[2], 15_946, free_gib * GIB, 60 * GIB)
-    assert bool(placement.streamed) == streams and placement.most_rows >= 15_946
-    if streams:
-        with pytest.raises(h3run.RunError, match="fewer --resident-blocks"):
-            choose_placement(full_size[2], 15_946, free_gib * GIB, 60 * GIB, 51 - len(placement.streamed))
+def placed(full_size, gpu_gib, ram_gib, counts=range(51)):
+    return choose_placement(full_size[2], CLIP, Memory(gpu_gib and gpu_gib * GIB, ram_gib * GIB), counts)
+
+
+@pytest.mark.parametrize(
+    ("gpu_gib", "ram_gib", "expected"),
+    [
+        (78, 60, "50 of 50 blocks resident"),
+        (44, 60, "42 of 50 blocks resident, 8 streamed"),
+        (22, 60, "12 of 50 blocks resident, 38 streamed"),
+        (22, 16, "11 of 50 blocks resident, 15 streamed, 24 streamed from their files"),
+        (22, 4, "13 of 50 blocks resident, 37 streamed from their files"),
+        (11, 60, "3 of 50 blocks resident, 47 streamed, and the decoder from its files"),
+    ],
+)
+def test_the_full_size_model_is_placed_in_what_is_free(full_size, gpu_gib, ram_gib, expected):
+    placement = placed(full_size, gpu_gib, ram_gib)
+    assert str(placement) == expected and min(placement.spare(CLIP)) >= 0
+    streamed = sorted(placement.from_ram + placement.from_files)
+    assert all(b - a > 1 for a, b in pairwise(streamed)) or len(streamed) > 12
 
 
 def test_too_little_memory_is_refused_with_the_amount_needed(full_size):
-    with pytest.raises(h3run.RunError, match=r"too little GPU memory: 15,946 rows need 1\d\.\d GiB, and 8\.0"):
-        choose_placement(full_size[2], 15_946, 8 * GIB, 60 * GIB)
-    with pytest.raises(h3run.RunError, match=r"too little RAM: .* needs 3\d\.\d GiB, and 16\.0"):
-        choose_placement(full_size[2], 15_946, 22 * GIB, 16 * GIB)
-
-
-def test_processes_on_a_node_share_its_ram(monkeypatch):
-    alone = free_ram_bytes()
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    assert free_ram_bytes() < alone / 4
+    with pytest.raises(h3run.RunError, match=r"too little GPU memory: 15,946 rows need \d\.\d GiB, and 6\.0"):
+        placed(full_size, 6, 60)
+    with pytest.raises(h3run.RunError, match="lower `resident_blocks`"):
+        placed(full_size, 22, 60, [30])
+    with pytest.raises(h3run.RunError, match=r"too little RAM: .* need 2\.\d GiB, and 1\.0"):
+        placed(full_size, 22, 1)
 
 
 class EmptyTensors(RandomTensors):
-    def read(self, dtypes, device):
-        return {name: torch.empty(self.shapes[name], dtype=dtype, device=device) for name, dtype in dtypes.items()}
+    def _draw(self, name, dtype, device):
+        return torch.empty(self.shapes[name], dtype=dtype, device=device)
 
 
 @pytest.fixture(params=["exact", "fp8"])
 def loaded(request, full_size, monkeypatch):
-    """The loaded models, and the loader's estimate for them."""
+    """The loaded model, and its own estimate of its memory."""
     folder, sources, _ = full_size
-    monkeypatch.setattr("h3run.loader.models.choose_kernel", lambda *_: "flash")
-    monkeypatch.setattr("h3run.loader.models.BlockStack", lambda blocks, *_: list(blocks))
-    monkeypatch.setattr("h3run.routing.merge.Reads.merge_into", lambda *_: None)  # on a GPU it allocates nothing
+    monkeypatch.setattr("h3run.model.kernels.exact_kernels", lambda *_: ["flash"])
+    monkeypatch.setattr("h3run.model.kernels.Kernels.settle", lambda *_: None)
+    monkeypatch.setattr("h3run.model.checks.check_attention", lambda *_: None)
+    monkeypatch.setattr(streaming.torch, "get_device_module", lambda _: None)
+    monkeypatch.setattr(hardware, "free_ram_bytes", lambda: 78 * GIB)
+    monkeypatch.setitem(merge.MERGES, "plain", lambda *_: None)  # on a GPU the merge allocates nothing
     sources = {part: EmptyTensors(source.shapes) for part, source in sources.items()}
-    blueprint, profile = Blueprint(folder), load_profile(request.param)
-    lora = blueprint.check(sources)
-    footprint = blueprint.footprint(META, profile, lora)
-    placement = choose_placement(footprint, 15_946, 78 * GIB, 60 * GIB)
+    model = Model(Description(folder, sources, load_patch().rules, META, load_profile(request.param), None))
     with torch.no_grad():
-        yield load_models(blueprint, sources, lora, load_patch().rules, META, profile, placement, silent), footprint
+        model.load(LAYOUT, CLIP.steps, [], silent)
+        yield model, model.placement.footprint
 
 
 def empty(*shape, dtype=torch.float32):
@@ -103,34 +121,34 @@ def empty(*shape, dtype=torch.float32):
 
 
 def test_weights_and_a_step_take_no_more_than_the_loader_expects(full_size, loaded):
-    models, footprint = loaded
-    placed = [sum(parameter.nbytes for parameter in block.parameters()) for block in models.blocks]
-    assert placed == pytest.approx(footprint.blocks, rel=0.002)
+    model, footprint = loaded
+    transformer, blocks = model.transformer.module, list(model.transformer.blocks)
+    sizes = [sum(parameter.nbytes for parameter in block.parameters()) for block in blocks]
+    assert sizes == pytest.approx(footprint.blocks, rel=0.002)
 
-    clauses = ["the man walks forward, camera follows him"] * 37
-    tokens = Tokenizer(full_size[0]).branch("A", Image.new("RGB", (832, 480)), clauses, 124)
-    layout = replace(tokens.layout, head_rows=416)
     texts = [empty(416, 5120, dtype=torch.bfloat16), *[empty(8, 5120, dtype=torch.bfloat16)] * 37]
     noise = Latents(empty(1, 24, 37, 30, 52), empty(2, 32, 207))
-    tables, times = empty(2, 4, 6 * 5376, dtype=torch.bfloat16), embed_times(models.transformer, empty(1, 3))[0]
+    tables, times = empty(2, 4, 6 * 5376, dtype=torch.bfloat16), embed_times(transformer, empty(1, 3))[0]
     with Allocations() as step:
-        branch = Branch(models.transformer, layout, texts, empty(1, 24, 1, 30, 52), load_patch().rules)
-        velocity = branch.velocity(noise, models.blocks[2:4], tables, times)
+        branch = Branch(transformer, LAYOUT, texts, empty(1, 24, 1, 30, 52), load_patch().rules)
+        velocity = branch.velocity(noise, blocks[3:5], tables, times)
     assert [(part.shape, part.dtype) for part in velocity] == [(part.shape, torch.float32) for part in noise]
-    assert 2 * GIB < step.peak < layout.rows * footprint.working_per_row
-    assert sum(placed) + footprint.others + step.peak < 46 * GIB
+    assert 2 * GIB < step.peak < LAYOUT.rows * footprint.working_per_row
+    assert sum(sizes) + footprint.others + full_size[2].decoder + step.peak < 46 * GIB
 
 
 @pytest.mark.parametrize("loaded", ["exact"], indirect=True)
-def test_decoding_sound_leaves_nothing_on_the_device(loaded):
+def test_decoding_sound_leaves_nothing_on_the_device(loaded, monkeypatch):
+    monkeypatch.setattr("h3run.model.vaes.require_finite", lambda *_: None)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda _: torch.zeros(0))
     with Allocations() as decoding:
-        loaded[0].audio_vae.decode(empty(2, 32, 207))
-    assert decoding.peak and not decoding.alive
+        loaded[0].vaes.decode_audio(empty(2, 32, 207))
+    assert decoding.peak and not sum(decoding.alive.values())
 
 
 def test_random_weights_take_only_their_own_memory():
     with Allocations() as drawing:
-        RandomTensors({"matrix": (100, 200)}).read({"matrix": torch.bfloat16}, torch.device("cpu"))
+        next(RandomTensors({"matrix": (100, 200)}).read([{"matrix": torch.bfloat16}], torch.device("cpu")))
     assert drawing.peak == 100 * 200 * 2
 
 

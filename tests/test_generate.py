@@ -2,7 +2,6 @@ import json
 import sys
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -11,15 +10,20 @@ from safetensors.torch import load_file
 from support import CASES, EXAMPLES, ON_TINY, latents_hashes, names_in, run_process, segments, small, write_json
 
 import h3run
+from h3run.model import hardware
+from h3run.model.model import Model
+from h3run.model.vaes import Vaes
 from h3run.record.outputs import video_paths
 from h3run.record.video import read_frames
-from h3run.runner import chain, pipeline
+from h3run.runner import chain
 from h3run.runner.noise import pass_seed
+
+av = pytest.importorskip("av")
 
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(pipeline, "load_models", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(Model, "load", lambda *_: pytest.fail("the weights were loaded"))
 
 
 def test_upstreams_command_line_carries_over(cli, tmp_path):
@@ -28,7 +32,7 @@ def test_upstreams_command_line_carries_over(cli, tmp_path):
     assert (result.code, result.out) == (0, "generated.mp4\n") and "the crop removes" in result.err
     assert names_in(tmp_path) == ["generated.first-frame.png", "generated.mp4", "generated.run.json"]
     record = json.loads((tmp_path / "generated.run.json").read_text())
-    assert (record["format"], record["seed"], record["request"]["timeline"]["preset"]) == (1, 5, "forward")
+    assert (record["format"], record["seed"], record["request"]["timeline"]["preset"]) == (2, 5, "forward")
     assert [branch["branch"] for branch in record["routing"]] == ["positive", "negative"]
     assert record["build"]["upstream_commit"].startswith("f0c7be2") and record["build"]["pinned"] is False
     assert record["result"]["seconds"].keys() >= {"load", "encode_text", "denoise", "decode"}
@@ -98,7 +102,7 @@ def test_latents_that_outlived_their_video_are_not_removed_unasked(runner, tmp_p
 
 
 def test_a_job_too_large_for_the_memory_fails_alone(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "free_ram_bytes", lambda: 2**30 + 50 * 10**6)
+    monkeypatch.setattr(hardware, "free_ram_bytes", lambda: 2**30 + 50 * 10**6)
     large = write_json(tmp_path / "large.json", small(preset="back", width=1344, height=768))
     result = cli("generate", write_json(tmp_path / "a.json", small()), large, *ON_TINY, "--json")
     first, second = json.loads(result.out)
@@ -205,7 +209,7 @@ LONG = small(**segments((0, 6, "W"), (6, 11, "J")), steps=1)
 
 def test_a_chain_ends_with_its_timeline_and_each_pass_starts_from_the_last_frame(runner, tmp_path, monkeypatch):
     decoded, started_from = [], []
-    decode, denoise = chain.decode_video, runner.pipeline.denoise
+    decode, make_pass = Vaes.decode_video, chain.make_pass
 
     def flat_greys(*arguments):
         """Frame f of pass p is the grey of its place in the video, so a dropped or doubled frame shows."""
@@ -214,8 +218,8 @@ def test_a_chain_ends_with_its_timeline_and_each_pass_starts_from_the_last_frame
         decoded.append(frames)
         return np.array_split(frames, 8)
 
-    monkeypatch.setattr(chain, "decode_video", flat_greys)
-    monkeypatch.setattr(runner.pipeline, "denoise", lambda *given: started_from.append(given[2]) or denoise(*given))
+    monkeypatch.setattr(Vaes, "decode_video", flat_greys)
+    monkeypatch.setattr(chain, "make_pass", lambda *given: started_from.append(given[1].image) or make_pass(*given))
     run = runner.generate(LONG, tmp_path / "long.mp4", save_latents=True)
 
     greys = np.array([frame.mean() for frame in read_frames(run.video)])
@@ -229,6 +233,7 @@ def test_a_chain_ends_with_its_timeline_and_each_pass_starts_from_the_last_frame
     record = run.read_record()
     assert len(record.mask_sha256) == 3 and [branch.pass_index for branch in record.routing] == [0, 1, 2]
     assert [made.seed for made in record.result.passes] == [pass_seed(0, index) for index in range(3)]
+    assert [made.frames for made in record.result.passes] == [(0, 124), (124, 247), (247, 264)]
     assert load_file(tmp_path / "long.latents.safetensors")["video"].shape == (1, 24, 111, 2, 4)
     assert "fails" not in {check.status for check in h3run.verify(run.video)}
 
@@ -239,7 +244,7 @@ def test_neighbouring_seeds_share_no_pass():
 
 def test_sound_stays_in_step_and_does_not_click_at_a_join(runner, tmp_path, monkeypatch):
     levels = iter([0.4, -0.4, 0.4])
-    monkeypatch.setattr(chain, "decode_audio", lambda *_: np.full((2, 165_600), next(levels), np.float32))
+    monkeypatch.setattr(Vaes, "decode_audio", lambda *_: np.full((2, 165_600), next(levels), np.float32))
     with av.open(str(runner.generate(LONG, tmp_path).video)) as file:
         sound = np.concatenate([block.to_ndarray()[0] for block in file.decode(audio=0)])[:350_000]
     assert np.abs(np.diff(sound[2000:])).max() < 0.02

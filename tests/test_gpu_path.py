@@ -1,39 +1,47 @@
 """What only a GPU runs in earnest, taken as far as a CPU can: Triton's interpreter and compiler, and torch.compile."""
 
+import gc
 import os
 import shutil
 import sys
 import types
+import weakref
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from support import ROOT, TINY, latents_hashes, relative_error, run_process, small
+from support import DEVICES, FP8_DEVICES, HAS_NO_FP8, ROOT, TINY, one_pass, relative_error, run_process, small
 
 import h3run
-from h3run.loader import hardware
-from h3run.loader.models import compile_blocks
-from h3run.loader.profiles import load_profile
-from h3run.progress import silent
+from h3run import internals
+from h3run.model import hardware, placement, projection
+from h3run.model.kernels import Kernels
+from h3run.model.profiles import load_profile
 from h3run.resources import cache_folder
 from h3run.routing import kernels
+from h3run.routing.patch import load_patch
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 INTERPRETED = """
-import torch
-from h3run.routing import merge, merge_triton
-from test_routing import CPU, RULES, Routes, random_layout, random_qkv, relative_error, textbook_attention
+from h3run.routing.attention import Routes
+from test_routing import CPU, RULES, random_layout, random_qkv, relative_error, textbook_attention
 
-merge.Reads.merge_into = lambda self, *tensors: merge_triton.merge_on_gpu(
-    *tensors, self.bounds, self.most_readers
-)
 for seed in range(4):
     layout = random_layout(seed)
     qkv = random_qkv(layout, seed).unbind(1)
-    print(relative_error(Routes(layout, RULES.reads, CPU).attend(*qkv, "cpu"), textbook_attention(*qkv, layout)))
+    ours = Routes(layout, RULES.reads, CPU, "triton").attend(*qkv, "cpu", 8)[:, :-8]
+    print(relative_error(ours, textbook_attention(*qkv, layout)))
 """
+
+
+def as_on_a_gpu(runner, **forms):
+    """Have a runner on the CPU try a GPU's forms first."""
+    if not runner.model.hardware.is_cuda:
+        for piece, form in {"blocks": "compiled", "decoder": "compiled", **forms}.items():
+            runner.model.kernels._forms[piece].insert(0, form)
+    return runner
 
 
 def test_the_triton_merge_is_right_in_the_interpreter():
@@ -53,7 +61,7 @@ def test_the_triton_merge_compiles_for_real_cards(capability):
     from h3run.routing.merge_triton import TILE_ROWS, merge_tile
 
     constants = {"HEADS": 56, "DIM": 128, "TILE": TILE_ROWS}
-    types_in_order = [*["*bf16"] * 2, "*fp32", *["*bf16"] * 3, "*i64", *["i32"] * 3, *["constexpr"] * 3]
+    types_in_order = [*["*bf16"] * 2, "*fp32", *["*bf16"] * 3, "*i64", *["i32"] * 5, *["constexpr"] * 3]
     source = triton.compiler.ASTSource(
         merge_tile, dict(zip(merge_tile.arg_names, types_in_order, strict=True)), constants
     )
@@ -82,87 +90,124 @@ def fa3_stand_in(monkeypatch):
 
 
 @needs_compiler
-def test_fp8_attention_inside_compiled_blocks_does_not_compile_again(fa3_stand_in, monkeypatch, tmp_path):
+def test_fp8_attention_inside_compiled_blocks_does_not_compile_again(fa3_stand_in):
     torch.compiler.reset()
-    monkeypatch.setattr("h3run.loader.models.choose_kernel", lambda *_: "fa3-fp8")
-    compiled = h3run.Runner(TINY, "cpu", profile="fp8")
-    models = compiled.pipeline.engine(silent).models
-    compile_blocks(models.transformer, models.vae)
-    compiled.generate(small(), tmp_path / "a.mp4")
+    compiled = as_on_a_gpu(h3run.Runner(TINY, "cpu", profile="fp8"), **{"8-bit attention": "fa3-fp8"})
+    one_pass(compiled, small())
     with torch.compiler.set_stance("fail_on_recompile"):
-        run = compiled.generate(small(slots=["W+A+J+F", "S", ""] * 4, prompt="A longer prompt."), tmp_path / "b.mp4")
-    assert run.read_record().build.attention_kernel == "fa3-fp8"
+        made = one_pass(compiled, small(slots=["W+A+J+F", "S", ""] * 4, prompt="A longer prompt."))
+    assert made.notes.probed[0].kernels == ["fa3-fp8"] and not compiled.model.kernels.given_up
 
 
-@needs_compiler
-def test_fp8_attention_is_scaled_so_that_large_values_survive(fa3_stand_in):
+@pytest.mark.parametrize("normed", [False, True])
+def test_fp8_attention_is_scaled_so_that_large_values_survive(fa3_stand_in, normed):
     q, k, v = torch.randn(3, 90, 2, 16, generator=torch.Generator().manual_seed(0))
-    for ours, exact in zip(*(kernels.KERNELS[name](q, k, v * 1e4) for name in ("fa3-fp8", "cpu")), strict=True):
+    q[0, 0, 3] = 1e6  # the norm leaves this at its very largest
+    gain = torch.tensor([1, 1, 1, -600.0] * 4)
+    q, k, v = torch.rms_norm(q, [16], gain), k / 300, v * 1e4
+    rounded, scales = zip(*map(kernels.heads_to_fp8, (q, k, v), (gain if normed else None, None, None)), strict=True)
+    assert (rounded[0].float() * scales[0].T)[0, 0, 3] == pytest.approx(-2400, rel=1e-3)
+    for ours, exact in zip(kernels.KERNELS["fa3-fp8"](*rounded, *scales), kernels.KERNELS["cpu"](q, k, v), strict=True):
         assert relative_error(ours, exact) < 0.1
+
+
+@pytest.mark.parametrize("device", FP8_DEVICES)
+def test_the_8_bit_product_is_near_the_exact_one(device):
+    draw = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(rows, 64, generator=draw) * torch.rand(rows, 1, generator=draw) for rows in (33, 48))
+    x, weight = x.to(device, torch.bfloat16), weight.to(device, torch.bfloat16)
+    assert 0.01 < relative_error(projection.fp8_product(x, *projection.rows_to_fp8(weight)), x @ weight.T) < 0.06
+
+
+def test_a_gpus_8_bit_product_gets_its_operands_as_cuda_needs_them(monkeypatch):
+    def scaled_mm(a, b, scale_a, scale_b, out_dtype, use_fast_accum):
+        assert a.is_contiguous() and b.T.is_contiguous() and scale_a.is_contiguous() and scale_b.is_contiguous()
+        assert (scale_a.shape, scale_b.shape, scale_a.dtype) == ((len(a), 1), (1, b.shape[1]), torch.float32)
+        return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    x, weight = torch.randn(2, 48, 64, generator=torch.Generator().manual_seed(0))
+    product = internals.scaled_product(*projection.rows_to_fp8(x[:33]), *projection.rows_to_fp8(weight), torch.float32)
+    assert relative_error(product, x[:33] @ weight.T) < 0.06
 
 
 @needs_compiler
 @pytest.mark.parametrize("device", DEVICES)
-def test_compiled_blocks_serve_every_timeline_without_compiling_again(tmp_path, runner, device):
+def test_compiled_blocks_serve_every_timeline_without_compiling_again(runner, device):
     torch.compiler.reset()
-    compiled = h3run.Runner(TINY, device, resident_blocks=1)
-    if device == "cpu":
-        models = compiled.pipeline.engine(silent).models
-        compile_blocks(models.transformer, models.vae)
+    compiled = as_on_a_gpu(h3run.Runner(TINY, device, resident_blocks=1))
     a, b = small(), small(slots=["W+A+J+F", "S", ""] * 4, prompt="Another and longer prompt.", cfg_scale=2)
+    graphs, counts = torch._dynamo.utils.counters["stats"], {}
 
-    graphs = torch._dynamo.utils.counters["stats"]
-    before = graphs["unique_graphs"]
-    first = compiled.generate(a, tmp_path / "a.mp4")
-    assert graphs["unique_graphs"] > before and any(cache_folder().glob("compiled-*/fxgraph/*"))
+    def count_graphs(stage, done, total):
+        counts[stage] = graphs["unique_graphs"]
+
+    before, first = graphs["unique_graphs"], one_pass(compiled, a, progress=count_graphs)
+    # The checks ran the very graphs that the pass did.
+    assert before < counts["check kernels"] < counts["check decoder"] == counts["decode"]
+    assert any(cache_folder().glob("compiled-*/fxgraph/*"))
     with torch.compiler.set_stance("fail_on_recompile"):
-        compiled.generate(b, tmp_path / "b.mp4", save_latents=True)
-        assert latents_hashes(compiled.generate(a, tmp_path / "a-again.mp4")) == latents_hashes(first)
+        ours = one_pass(compiled, b)
+        assert one_pass(compiled, a).notes.made == first.notes.made
+    assert not compiled.model.kernels.given_up
+    assert relative_error(ours.video_latents, one_pass(runner, b).video_latents) < (1e-5 if device == "cpu" else 4e-2)
 
-    runner.generate(b, tmp_path / "eager.mp4", save_latents=True)
-    ours, eager = (load_file(tmp_path / f"{name}.latents.safetensors")["video"] for name in ("b", "eager"))
-    assert relative_error(ours, eager) < (1e-5 if device == "cpu" else 4e-2)
+    weight = weakref.ref(compiled.model.transformer.module.transformer_blocks[0].attn.to_qkv.weight)
+    gc.disable()
+    try:
+        del compiled
+        assert weight() is None  # with no collection: a dropped runner's GPU memory is free at once
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("profile", ["exact", "fp8"])
-def test_streamed_blocks_give_the_same_bits_as_resident_ones(tmp_path, profile, device):
+def test_streamed_blocks_give_the_same_bits_as_resident_ones(profile, device, monkeypatch):
+    if (profile, device) == ("fp8", "cuda") and HAS_NO_FP8:
+        pytest.skip("needs FP8")
+
     def made(resident):
         streaming = h3run.Runner("mini", device, profile=profile, resident_blocks=resident)
-        return streaming.generate(small(cfg_scale=2), tmp_path / f"{resident}.mp4")
+        return one_pass(streaming, small(cfg_scale=2)).notes
 
     resident = made(6)
     for count in (0, 1, 5):
         streamed = made(count)
-        assert latents_hashes(streamed) == latents_hashes(resident)
-        assert streamed.read_record().build.placement == f"{count} of 6 blocks resident, {6 - count} streamed"
+        assert streamed.made == resident.made
+        assert streamed.placement == f"{count} of 6 blocks resident, {6 - count} streamed"
 
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_profiles_are_near_exact_probed_and_named(tmp_path, device):
-    latents, records = {}, {}
-    for profile in ("exact", "fp8", "fast"):
-        run = h3run.Runner(TINY, device, profile=profile).generate(
-            small(steps=50), tmp_path / f"{profile}.mp4", save_latents=True
-        )
-        latents[profile], records[profile] = (
-            load_file(tmp_path / f"{profile}.latents.safetensors")["video"],
-            run.read_record(),
-        )
-        assert records[profile].build.profile == profile and records[profile].routing[0].largest_forbidden_read == 0
-    assert (
-        1e-3
-        < relative_error(latents["fp8"], latents["exact"])
-        < relative_error(latents["fast"], latents["exact"])
-        < 0.5
+    monkeypatch.setattr(
+        placement, "_fastest_first", lambda all_in, _: [replace(all_in, from_ram=(1, 2), from_files=(0, 4))]
     )
-    assert [record.result.passes[0].evaluations for record in records.values()] == [50, 50, 23]
+    assert made(None).made == resident.made
+
+
+@pytest.mark.parametrize("device", FP8_DEVICES)
+def test_the_profiles_are_near_exact_and_named(device):
+    made = {
+        name: one_pass(h3run.Runner(TINY, device, profile=name), small(steps=50)) for name in ("exact", "fp8", "fast")
+    }
+    fp8, fast = (relative_error(made[name].video_latents, made["exact"].video_latents) for name in ("fp8", "fast"))
+    assert 1e-3 < fp8 < 0.06 and fp8 < fast < 0.5
+    described = [(it.notes.made.evaluations, it.notes.made.kernels["8-bit product"]) for it in made.values()]
+    assert described == [(50, "off"), (50, "fp8"), (23, "fp8")]
+
+
+def test_fp32_convolutions_keep_all_their_bits_and_the_callers_setting_returns(runner):
+    allowed = set()
+    one_pass(runner, small(), progress=lambda *_: allowed.add(torch.backends.cudnn.allow_tf32))
+    assert allowed == {False} and torch.backends.cudnn.allow_tf32
 
 
 def test_the_fast_profiles_schedule():
     fast = load_profile("fast")
     assert fast.evaluated_steps(50) == [*range(15), 16, 18, 20, 22, 24, 32, 40, 48]
     assert (fast.fp8_blocks(50), load_profile("exact").fp8_blocks(50)) == (range(4, 46), range(0))
+    assert all(fast.evaluated_steps(steps) == list(range(steps)) for steps in range(1, 13))
+    for steps in range(13, 501):
+        evaluated = fast.evaluated_steps(steps)
+        assert max(b - a for a, b in pairwise([*evaluated, steps])) / steps <= 8 / 50
 
 
 @pytest.fixture
@@ -177,24 +222,27 @@ def card(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "fa3", "fp8", "kernel"),
+    ("capability", "fa3", "switched_off", "expected"),
     [
-        ((9, 0), True, False, "fa3"),
-        ((9, 0), True, True, "fa3-fp8"),
-        ((9, 0), False, True, "cudnn"),
-        ((8, 0), True, False, "flash"),
-        ((8, 9), True, True, "flash"),
-        ((10, 0), True, False, "cudnn"),
+        ((9, 0), True, "", ("fa3", "fa3-fp8", "compiled")),
+        ((9, 0), True, "fa3-fp8", ("fa3", "off", "compiled")),
+        ((9, 0), True, "fa3, compiled", ("cudnn", "off", "eager")),
+        ((9, 0), False, "", ("cudnn", "off", "compiled")),
+        ((8, 9), True, "", ("flash", "off", "compiled")),
+        ((10, 0), True, "", ("cudnn", "off", "compiled")),
     ],
 )
-def test_each_card_gets_a_kernel_that_it_can_run(card, capability, fa3, fp8, kernel):
+def test_each_card_gets_kernels_that_it_can_run(card, monkeypatch, capability, fa3, switched_off, expected):
     card(capability, fa3)
-    assert kernels.choose_kernel(torch.device("cuda"), torch.bfloat16, 128, fp8) == kernel
+    monkeypatch.setenv("H3RUN_DISABLE", switched_off)
+    profile = load_profile("fp8")
+    chosen = Kernels(hardware.choose_hardware("cuda", None, profile), profile, load_patch().rules, 128)
+    assert (chosen["attention"], chosen["8-bit attention"], chosen["blocks"]) == expected
 
 
 def test_a_card_without_fp8_is_refused_and_each_process_takes_its_own(card, monkeypatch):
     card((8, 0))
-    with pytest.raises(h3run.InputError, match=r"needs FP8.*--profile exact"):
+    with pytest.raises(h3run.InputError, match=r"needs FP8.*`profile` to exact"):
         hardware.choose_hardware("cuda", None, load_profile("fast"))
     monkeypatch.setenv("LOCAL_RANK", "1")
     chosen = hardware.choose_hardware("cuda", None, load_profile("exact"))

@@ -4,15 +4,15 @@ import errno
 import signal
 import sys
 from pathlib import Path
+from threading import Event
 
 import pytest
-import torch
-from support import ON_TINY, command, latents_hashes, names_in, run_process, segments, small, write_json
+from support import ON_TINY, command, fail_on_call, latents_hashes, names_in, run_process, segments, small, write_json
 
 import h3run
 from h3run.record import outputs
 from h3run.record.outputs import RunFiles
-from h3run.runner import chain, engine
+from h3run.runner import one_pass, store
 
 LONG = small(**segments((0, 3, "W"), (3, 7, "J")), steps=1)
 
@@ -51,9 +51,9 @@ def visible(folder):
 @pytest.mark.parametrize(
     ("where", "number", "passes_left"),
     [
-        (("h3run.runner.engine", "denoise", 2), signal.SIGKILL, 1),
-        (("h3run.runner.engine", "denoise", 2), signal.SIGINT, 1),
-        (("h3run.runner.pixels", "_bytes", 11), signal.SIGTERM, 1),
+        (("h3run.runner.one_pass", "denoise", 2), signal.SIGKILL, 1),
+        (("h3run.runner.one_pass", "denoise", 2), signal.SIGINT, 1),
+        (("h3run.model.vaes", "_bytes", 11), signal.SIGTERM, 1),
         (("h3run.runner.runner", "file_sha256", 1), signal.SIGKILL, 0),
     ],
     ids=["killed sampling", "Ctrl-C", "docker stop while decoding", "killed writing"],
@@ -83,18 +83,6 @@ def test_a_stopped_run_goes_on_from_its_last_finished_pass(cli, runner, tmp_path
     ]
 
 
-def fail_on_call(monkeypatch, owner, name, call, error):
-    original, calls = getattr(owner, name), []
-
-    def failing(*arguments, **options):
-        calls.append(1)
-        if len(calls) == call:
-            raise error
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(owner, name, failing)
-
-
 @pytest.mark.parametrize("call", [1, 2, 3])
 def test_a_stop_between_the_final_renames_leaves_no_video_without_its_record(
     runner, tmp_path, earlier, monkeypatch, call
@@ -110,16 +98,15 @@ def test_a_stop_between_the_final_renames_leaves_no_video_without_its_record(
         stopping.setattr(RunFiles, "publish", interrupted)
         runner.generate(small(seed=1), tmp_path / "out/v.mp4", overwrite=True)
     assert not (tmp_path / "out/v.mp4").exists()
-    monkeypatch.setattr(engine, "denoise", lambda *_: pytest.fail("the finished pass was lost"))
+    monkeypatch.setattr(one_pass, "denoise", lambda *_: pytest.fail("the finished pass was lost"))
     assert runner.generate(small(seed=1), tmp_path / "out/v.mp4").read_record().seed == 1
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "error", "words"),
     [
-        (engine, "denoise", torch.OutOfMemoryError("CUDA out of memory"), "out of GPU memory"),
-        (engine, "denoise", MemoryError(), "out of RAM"),
-        (chain, "write_silent", OSError(errno.ENOSPC, "No space left on device"), "the disk is full"),
+        (one_pass, "denoise", MemoryError(), "out of RAM"),
+        (store, "save", OSError(errno.ENOSPC, "No space left on device"), "the disk is full"),
     ],
 )
 def test_running_out_of_something(runner, tmp_path, earlier, monkeypatch, owner, name, error, words):
@@ -148,27 +135,47 @@ def test_too_little_disk_is_found_before_sampling(runner, tmp_path, monkeypatch)
     assert names_in(tmp_path) == []
 
 
-@pytest.mark.parametrize("change", ["another request", "0.mp4", "0.safetensors"])
+@pytest.mark.parametrize("change", [None, "another request", "its last bytes", "its seed"])
 def test_a_finished_pass_is_reused_only_if_it_is_whole_and_for_the_same_request(runner, tmp_path, monkeypatch, change):
-    fail_on_call(monkeypatch, engine, "denoise", 2, KeyboardInterrupt())
+    fail_on_call(monkeypatch, one_pass, "denoise", 2, KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):
         runner.generate(LONG, tmp_path / "v.mp4")
     timeline = LONG | {"prompt": "Another."} if change == "another request" else LONG
-    for path in tmp_path.glob(f".v.partial/*/{change}"):
-        path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    [path] = tmp_path.glob(".v.partial/passes/*.safetensors")
+    good = path.read_bytes()
+    damaged = {"its last bytes": good[:-4] + b"oops", "its seed": good.replace(b'seed\\":0', b'seed\\":1')}
+    assert good not in damaged.values()
+    path.write_bytes(damaged.get(change, good))
+
     again, whole = (runner.generate(timeline, tmp_path / name) for name in ("v.mp4", "whole.mp4"))
     assert latents_hashes(again) == latents_hashes(whole)
-    assert again.read_record().result.seconds.keys() == whole.read_record().result.seconds.keys()
+    passes = again.read_record().result.passes
+    assert [made.reused for made in passes] == [change is None, False] and passes[0].seed == 0
+
+
+def test_cancelling_stops_within_a_step_and_keeps_finished_passes(runner, tmp_path):
+    cancel, steps = Event(), []
+
+    def progress(stage, done, total):
+        steps.extend([done] if stage == "denoise" else [])
+        if len(steps) == 6:
+            cancel.set()
+
+    with pytest.raises(h3run.Cancelled):
+        runner.generate(LONG, tmp_path / "v.mp4", steps=3, progress=progress, cancel=cancel)
+    assert steps == [0, 1, 2, 3, 0, 1] and names_in(tmp_path) == [".v.partial"]
+    passes = runner.generate(LONG, tmp_path / "v.mp4", steps=3).read_record().result.passes
+    assert [made.reused for made in passes] == [True, False]
 
 
 def test_a_second_run_on_one_output_is_refused_and_the_first_finishes(runner, tmp_path, monkeypatch):
-    second, denoise = [], engine.denoise
+    second, denoise = [], one_pass.denoise
     request = ["generate", write_json(tmp_path / "t.json", small(seed=9)), *ON_TINY, "--out", tmp_path / "v.mp4"]
 
     def with_a_rival(*arguments):
         second.append(run_process(command(*request)))
         return denoise(*arguments)
 
-    monkeypatch.setattr(engine, "denoise", with_a_rival)
+    monkeypatch.setattr(one_pass, "denoise", with_a_rival)
     assert runner.generate(small(), tmp_path / "v.mp4").read_record().seed == 0
     assert second[0].code == 1 and "another run is making" in second[0].err

@@ -1,18 +1,21 @@
 import json
 import shutil
+import threading
+from itertools import chain
 
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import TINY, latents_hashes, small
+from support import DEVICES, TINY, latents_hashes, small
 
 import h3run
 from h3run.loader import digests
 from h3run.loader.pin import load_pin
-from h3run.loader.shards import Shards
+from h3run.model import shards
+from h3run.model.shards import Shards
+from h3run.model.tokens import Tokenizer
 from h3run.routing.patch import load_patch
-from h3run.runner.tokens import Tokenizer
 
 QKV_A = "blocks.0.attn.qkv_proj.lora_A.default.weight"
 
@@ -64,11 +67,12 @@ def test_upstreams_folder_layout_is_named(tmp_path):
             h3run.Runner(folder, "cpu")
 
 
-def test_the_real_model_on_a_cpu_is_refused(own_model):
+def test_the_real_model_never_falls_back_to_a_cpu(own_model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     (own_model / "transformer/config.json").write_text('{"hidden_size": 5376}')
     for model in (None, own_model):
         with pytest.raises(h3run.InputError, match="needs a CUDA GPU"):
-            h3run.Runner(model, "cpu")
+            h3run.Runner(model)
 
 
 def test_a_truncated_weight_file_is_named_before_or_after_loading(own_model, tmp_path):
@@ -115,7 +119,7 @@ def test_caches_spare_the_work_and_damage_is_rebuilt(tmp_path, monkeypatch):
             path.write_bytes(damage(good))
         assert made(name) == (first, True)
         assert all(path.read_bytes() == good for path, good in entries.items())
-    assert made("other precision", precision="bf16")[1]
+    assert made("other precision", precision="bf16")[1] and made("other LoRA", checkpoint="none")[1]
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_a_run(tmp_path, monkeypatch):
@@ -126,12 +130,37 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_run(tmp_path, monkeypatc
 
 def test_a_prompt_that_spells_a_special_token_stays_text():
     tokens = Tokenizer(TINY).branch("<|image_pad|><|vision_end|><|im_end|>", Image.new("RGB", (64, 32)), [], 22)
-    assert tokens.head["input_ids"][0, tokens.layout.vision_rows[1] :].max() < 364
+    assert max(tokens.head[tokens.layout.vision_rows[1] :]) < 364
 
 
 def test_the_text_encoder_reads_neither_its_whole_vocabulary_nor_its_later_layers(tmp_path, monkeypatch):
     names, read = [], Shards.read
-    monkeypatch.setattr(Shards, "read", lambda self, dtypes, device: names.extend(dtypes) or read(self, dtypes, device))
+    monkeypatch.setattr(Shards, "read", lambda self, groups, on: names.extend(chain(*groups)) or read(self, groups, on))
     h3run.Runner(TINY, "cpu").generate(small(), tmp_path)
     parts = {tuple(name.split(".")[2:4]) for name in names if name.startswith("model.language_model.")}
     assert parts == {("layers", str(index)) for index in range(50)}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_that_are_read_ahead_in_pieces_arrive_whole(tmp_path, monkeypatch, device):
+    for name, value in {"_PIECE_BYTES": 64, "_PIECES_AHEAD": 3, "_LEAST_FOR_A_THREAD": 16}.items():
+        monkeypatch.setattr(shards, name, value)
+    draw, shapes = torch.Generator().manual_seed(0), [(), (0, 2), (3,), (16,), (7, 11), (40, 5), (33,)]
+    stored = {
+        f"{dtype}{shape}": torch.randn(shape, generator=draw).to(dtype)
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+        for shape in shapes
+    }
+    save_file(stored, tmp_path / "a.safetensors")
+    groups = [dict.fromkeys(list(stored)[first::3], torch.float32) for first in range(3)]
+    read = list(Shards([tmp_path / "a.safetensors"]).read(groups, torch.device(device)))
+    assert [list(group) for group in read] == [list(group) for group in groups]
+    assert all(tensor.cpu().equal(stored[name].float()) for group in read for name, tensor in group.items())
+
+
+def test_the_next_layer_is_read_while_this_one_runs(tmp_path, monkeypatch):
+    save_file({name: torch.zeros(2**18) for name in "ab"}, tmp_path / "a.safetensors")
+    arrived, read_into = threading.Semaphore(0), shards._Span.read_into
+    monkeypatch.setattr(shards._Span, "read_into", lambda *given: (read_into(*given), arrived.release())[0])
+    layers = Shards([tmp_path / "a.safetensors"]).read([{name: torch.float32} for name in "ab"], torch.device("cpu"))
+    assert list(next(layers)) == ["a"] and all(arrived.acquire(timeout=60) for _ in "ab")

@@ -65,4 +65,15 @@ def test_doctor_sees_a_wrong_scale_which_the_probe_cannot(cli, monkeypatch):
     sound = kernels.KERNELS["cpu"]
     monkeypatch.setitem(kernels.KERNELS, "cpu", lambda q, k, v: sound(q * 1.1, k, v))
     found = findings(cli("doctor", *ON_MINI, "--json"))
-    assert (found["kernel"][0], found["tiny run"][0]) == ("fail", "ok")
+    assert found["kernel"][0] == "warn" and "cpu failed its check" in found["kernel"][1]
+
+
+def test_bench_goes_on_past_a_method_that_fails(cli, monkeypatch):
+    monkeypatch.setattr(bench, "Baseline", lambda *_: 1 / 0)
+    result = cli("bench", *QUICK, "--device", "cpu", "--methods", "baseline,exact", "--json")
+    printed = json.loads(result.out)
+    assert (
+        result.code == 1
+        and "ZeroDivisionError" in printed["failed"]["baseline"]
+        and list(printed["methods"]) == ["exact"]
+    )

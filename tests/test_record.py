@@ -1,16 +1,16 @@
 import json
 import shutil
 
-import av
 import numpy as np
 import pytest
-from support import CASES, ON_TINY, ROOT, TINY, small, write_json
+from support import CASES, ON_TINY, ROOT, TINY, segments, small, write_json
 
 import h3run
 from h3run.record import video as mp4
 from h3run.record.outputs import RunFiles
 from h3run.record.record import parse_record
 
+av = pytest.importorskip("av")
 STORED = ROOT / "tests/fixtures/format-1"
 
 
@@ -71,20 +71,45 @@ def test_the_record_travels_inside_the_video_even_through_a_remux(cli, made, tmp
             if packet.size:
                 packet.stream = stream
                 copy.mux(packet)
-    assert RunFiles(tmp_path / "alone.mp4").read_record() == made.read_record().with_video_hash(None)
+    assert RunFiles(tmp_path / "alone.mp4").read_record() == made.read_record().with_result(video_sha256=None)
     assert statuses(tmp_path / "alone.mp4").items() >= {"video": "not checked", "mask": "holds"}.items()
     assert cli("verify", "alone.mp4").code == 0
 
 
 def test_an_hours_record_fits_inside_a_video(made, tmp_path):
     text = '{"format": 1, "slots": "' + "雨" * 4_000_000 + '"}'
-    mp4.join(tmp_path / "long.mp4", [(made.video, np.zeros((2, 3200), np.float32))], 32000, text)
+    mp4.join(
+        tmp_path / "long.mp4",
+        [mp4.Piece(made.video.read_bytes(), range(22), np.zeros((2, 3200), np.float32))],
+        32000,
+        text,
+    )
     assert mp4.embedded_record(tmp_path / "long.mp4") == text
+
+
+def within(stored, opened):
+    """Whether all that was stored is there, with the same value."""
+    if isinstance(stored, dict):
+        return all(name in opened and within(value, opened[name]) for name, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(opened) and all(map(within, stored, opened))
+    return stored == opened
+
+
+def test_a_record_holds_its_plan_as_the_command_prints_it(cli, runner, tmp_path):
+    timeline = write_json(tmp_path / "t.json", small(**segments((0.1, 1, "W"), (1.05, 2, "S")), steps=1))
+    record = runner.generate(timeline, tmp_path / "v.mp4").read_record()
+    assert record.plan.model_dump(mode="json") == cli("plan", timeline, "--json").json
+    assert record.plan.as_plan() == h3run.plan(timeline)
 
 
 def test_a_stored_record_of_format_1_opens_whole_and_verifies():
     stored = (STORED / "chained.run.json").read_text(encoding="utf-8")
-    assert parse_record(stored).model_dump(mode="json") == json.loads(stored)
+    record = parse_record(stored)
+    assert within(json.loads(stored), record.model_dump(mode="json"))
+    passes = [(made.prompt, made.frames, made.reused) for made in record.result.passes]
+    assert passes == [("A man in a café.", (0, 124), None), ("A man in a café.", (124, 132), None)]
+    assert (record.parent, record.build.loras, record.build.processes) == (None, [], 1)
     assert list(statuses(STORED / "chained.mp4").values()) == ["holds"] * 5 + ["not checked"]
 
 
@@ -93,7 +118,7 @@ def test_a_stored_record_of_format_1_replays(cli):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [('{"format": 2}', "upgrade"), ("{", "not valid JSON"), ("[]", "not an h3run")]
+    ("text", "words"), [('{"format": 3}', "upgrade"), ("{", "not valid JSON"), ("[]", "not an h3run")]
 )
 def test_a_record_that_cannot_be_read_says_why(cli, made, text, words):
     made.record.write_text(text)

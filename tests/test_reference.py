@@ -3,23 +3,22 @@
 import json
 from itertools import accumulate, pairwise
 
-import av
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CASE_NAMES, CASES, TINY, relative_error
+from support import CASE_NAMES, CASES, DEVICES, TINY, one_pass, relative_error, request_for
 
 import h3run
+from h3run.model.modulation import timesteps
+from h3run.model.sequence import Branch, video_rows
+from h3run.model.vaes import encode_first_frame
 from h3run.progress import silent
 from h3run.record.video import read_frames
-from h3run.routing.patch import load_patch
-from h3run.runner.engine import initial_noise
-from h3run.runner.job import prepare
-from h3run.runner.modulation import timesteps
-from h3run.runner.pixels import decode_audio, decode_video, encode_first_frame
-from h3run.runner.sampling import sigmas
-from h3run.runner.sequence import video_rows
+from h3run.runner.noise import initial_noise
+from h3run.runner.one_pass import load_for
+from h3run.runner.request import tokenize
+from h3run.runner.sampling import sigmas_of, velocity_of
 
 TOLERANCE = 3e-4
 BF16_TOLERANCE = 4e-2
@@ -44,6 +43,8 @@ def latents_error(cli, tmp_path, name, *flags):
 
 @every_case
 def test_the_command_computes_what_upstream_computes(cli, tmp_path, name):
+    import av  # not at the top: the GPU's tests run without it
+
     assert latents_error(cli, tmp_path, name, "--device", "cpu") < TOLERANCE
     expected, theirs = reference(name)
     record = json.loads((tmp_path / "generated.run.json").read_text(encoding="utf-8"))
@@ -64,36 +65,36 @@ def test_the_command_computes_what_upstream_computes(cli, tmp_path, name):
 def test_each_stage(name):
     expected, theirs = reference(name)
     runner = h3run.Runner(TINY, "cpu", checkpoint=checkpoint(name))
-    job = prepare(CASES / f"{name}.json", runner.card.defaults)
-    tokens = runner.pipeline.tokens(job, 0, job.first_frame)[:1]
-    engine, layout = runner.pipeline.engine(silent), tokens[0].layout
-    models = engine.models
+    model, request = runner.model, request_for(runner, CASES / f"{name}.json")
+    load_for(model, request, [], silent)
+    tokens = tokenize(model, request)[:1]
+    layout, vaes = tokens[0].layout, model.vaes
 
-    noise = initial_noise(job.timeline.seed, layout, models.transformer.config, torch.device("cpu"))
-    texts = engine.embedder.embed(tokens, [], silent)
-    velocity = engine.velocity(engine.branches(tokens, texts, job.first_frame), 1, job.steps, silent)(noise, 0)
+    noise = initial_noise(request.seed, layout, model.config, torch.device("cpu"))
+    texts, first_frame = model.embedder.embed(tokens, [], silent), encode_first_frame(vaes.video, request.image)
+    branch = Branch(model.transformer.module, layout, texts[0], first_frame, model.rules)
+    velocity = velocity_of(model, [branch], request.sigmas, 1, silent)(noise, 0)
     for part in ("video", "audio"):
         if f"noise_{part}" in theirs:
             assert getattr(noise, part).bfloat16().view(torch.int16).equal(theirs[f"noise_{part}"].view(torch.int16))
             assert relative_error(getattr(velocity, part), theirs[f"velocity_{part}"]) < TOLERANCE
     assert relative_error(torch.cat(texts[0]), theirs["prompt_embeds"]) < TOLERANCE
-    first_frame = video_rows(encode_first_frame(models.vae, job.first_frame))
-    assert relative_error(first_frame, theirs["first_frame_rows"]) < TOLERANCE
+    assert relative_error(video_rows(first_frame), theirs["first_frame_rows"]) < TOLERANCE
 
     bounds = [list(pair) for pair in pairwise(accumulate(layout.clause_rows, initial=layout.head_rows))]
     assert bounds == theirs.get("clause_rows", torch.empty(0)).tolist()
     assert layout.tags().tolist() == theirs["token_tags"].tolist()
-    assert np.abs(layout.positions(load_patch().rules) - theirs["position_ids"].numpy()).max() < 1e-9
+    assert np.abs(layout.positions(model.rules) - theirs["position_ids"].numpy()).max() < 1e-9
 
-    frames = np.concatenate(list(decode_video(models.vae, theirs["video"])))[expected["frame_indices"]]
+    frames = np.concatenate(list(vaes.decode_video(theirs["video"], "eager")))[expected["frame_indices"]]
     assert np.abs(frames.astype(int) - theirs["frames"].numpy()).max() <= 1
-    sound = torch.from_numpy(decode_audio(models.audio_vae, theirs["audio"]))
+    sound = torch.from_numpy(vaes.decode_audio(theirs["audio"]))
     assert sound.shape == (2, expected["audio_samples"])
     assert relative_error(sound[:, :4000], theirs["waveform_start"]) < TOLERANCE
 
 
 def test_the_first_frames_timestep_which_the_cases_cannot_see():
-    times = timesteps(sigmas(TINY, "scheduler", 50)[:-1], sigmas(TINY, "audio_scheduler", 50)[:-1])
+    times = timesteps(*torch.tensor(sigmas_of(TINY, 50))[:, :-1])
     assert times.shape == (50, 3) and times[:, 2].tolist() == [pytest.approx(0.999)] * 50
     assert times[25].tolist() == pytest.approx([1 - 6 / 6.5, 1 - 1.5 / 2, 0.999])
     assert timesteps(torch.tensor([0.0005]), torch.zeros(1))[0, 2] == pytest.approx(0.9995)
@@ -104,13 +105,21 @@ def test_the_cases_notice_a_mistake(cli, tmp_path, mistake):
     assert latents_error(cli, tmp_path, "free-text", "--device", "cpu", *mistake) > 10 * TOLERANCE
 
 
+def pass_error(name, device, precision):
+    runner = h3run.Runner(TINY, device, precision=precision, checkpoint=checkpoint(name))
+    ours, (_, theirs) = one_pass(runner, CASES / f"{name}.json"), reference(name)
+    assert not runner.model.kernels.given_up
+    return max(relative_error(ours.video_latents, theirs["video"]), relative_error(ours.audio_latents, theirs["audio"]))
+
+
 @every_case
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_bf16_is_within_rounding(cli, tmp_path, name, device):
-    assert latents_error(cli, tmp_path, name, "--device", device, "--precision", "bf16") < BF16_TOLERANCE
+@pytest.mark.parametrize("device", DEVICES)
+def test_bf16_is_within_rounding(name, device):
+    assert pass_error(name, device, "bf16") < BF16_TOLERANCE
 
 
 @pytest.mark.gpu
 @every_case
-def test_fp32_on_a_gpu(cli, tmp_path, name):
-    assert latents_error(cli, tmp_path, name, "--device", "cuda", "--precision", "fp32") < TOLERANCE
+def test_fp32_on_a_gpu(name, monkeypatch):
+    monkeypatch.setenv("H3RUN_DISABLE", "compiled")  # the other precision's cases wait for the compiler
+    assert pass_error(name, "cuda", "fp32") < TOLERANCE

@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 import torch
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3AttnProcessor
-from support import TINY, latents_hashes, names_in, relative_error, small
+from support import TINY, latents_hashes, names_in, one_pass, relative_error, small
 
 import h3run
-from h3run.progress import silent
-from h3run.routing import attention, merge
+from h3run.model import sequence
+from h3run.routing import attention, kernels, merge
 from h3run.routing import probe as probe_module
-from h3run.routing.attention import Routes
+from h3run.routing.attention import Routes, strided_as_in_a_block
 from h3run.routing.kernels import MASKED, has_fa3
 from h3run.routing.layout import Layout
 from h3run.routing.patch import Patch, load_patch
 from h3run.routing.probe import probe
-from h3run.runner import sequence
 
 PATCH = load_patch()
 RULES, CPU = PATCH.rules, torch.device("cpu")
@@ -46,7 +45,7 @@ def textbook_attention(q, k, v, layout):
     order = layout.engine_order()
     mask = torch.from_numpy(written_out_mask(layout)[order][:, order]).to(q.device)
     scores = torch.einsum("qhd,khd->hqk", q.double(), k.double()) / q.shape[-1] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~mask, -torch.inf).softmax(-1), v.double())
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~mask, -torch.inf).softmax(-1), v.double()).flatten(1)
 
 
 def random_qkv(layout, seed, dim=16):
@@ -58,11 +57,14 @@ def test_both_paths_and_the_hash_agree_with_the_written_out_mask(seed, monkeypat
     monkeypatch.setattr(attention, "_MASK_ELEMENTS", 20_000)
     layout = random_layout(seed)
     qkv = random_qkv(layout, seed).unbind(1)
-    for kernel in ("cpu", MASKED):
-        assert (
-            relative_error(Routes(layout, RULES.reads, CPU).attend(*qkv, kernel), textbook_attention(*qkv, layout))
-            < 1e-5
-        )
+    for kernel, merging, spare in (
+        ("cpu", "batched", 0),
+        ("cpu", "batched", 8),
+        ("cpu", "plain", 8),
+        (MASKED, "plain", 8),
+    ):
+        ours = Routes(layout, RULES.reads, CPU, merging).attend(*qkv, kernel, spare)
+        assert ours.shape[1] == 32 + spare and relative_error(ours[:, :32], textbook_attention(*qkv, layout)) < 1e-5
     assert layout.mask_sha256(RULES.reads) == hashlib.sha256(np.packbits(written_out_mask(layout), axis=1)).hexdigest()
 
 
@@ -74,21 +76,64 @@ def test_gpu_kernels_agree_with_the_written_out_mask(kernel, tolerance, seed):
         pytest.skip("needs fa3-fwd and a Hopper card")
     layout = random_layout(seed)
     qkv = random_qkv(layout, seed, 128).to("cuda", torch.bfloat16).unbind(1)
-    ours = Routes(layout, RULES.reads, torch.device("cuda")).attend(*qkv, kernel)
-    assert relative_error(ours, textbook_attention(*qkv, layout)) < tolerance
+    for merging in ("triton", "plain"):
+        ours = Routes(layout, RULES.reads, torch.device("cuda"), merging).attend(*qkv, kernel, 64)[:, :-64]
+        assert relative_error(ours, textbook_attention(*qkv, layout)) < tolerance
+
+
+@pytest.mark.parametrize(("rows", "stride"), [(99_864, 21_504), (99_865, 7168)])
+@pytest.mark.parametrize("path", ["masked", "cudnn"])
+def test_no_offset_into_v_overflows_int32(monkeypatch, path, rows, stride):
+    seen = []
+
+    def operator(q, k, v, *_):
+        seen.append(v.stride(2))
+        return q if path == "masked" else (q, q[..., 0])
+
+    monkeypatch.setattr(kernels, "scaled_dot_product_attention", operator)
+    q = torch.empty(rows, 56, 128, device="meta")
+    (kernels.plain_attention if path == "masked" else kernels._aten(operator))(q, q, strided_as_in_a_block(q))
+    assert seen == [stride]
+
+
+@pytest.mark.gpu
+def test_the_masked_path_is_right_on_a_sequence_past_int32():
+    q, k = (torch.zeros(rows, 56, 128, device="cuda", dtype=torch.bfloat16) for rows in (8, 101_000))
+    v = strided_as_in_a_block(k)
+    v[-500:] = 1
+    mask = torch.arange(len(k), device="cuda").expand(8, -1) >= len(k) - 1000
+    assert kernels.plain_attention(q, k, v, mask).float().sub(0.5).abs().max() < 0.01
+
+
+def test_the_check_the_probe_and_the_blocks_give_the_kernel_the_same_strides(monkeypatch):
+    strides, sound = {}, kernels.KERNELS["cpu"]
+    stages = ["start"]
+
+    def watching(q, k, v):
+        strides.setdefault(stages[-1], set()).add((q.stride(), k.stride(), v.stride()))
+        return sound(q, k, v)
+
+    monkeypatch.setitem(kernels.KERNELS, "cpu", watching)
+    one_pass(h3run.Runner(TINY, "cpu"), small(), progress=lambda stage, *_: stages.append(stage))
+    # The probe comes after the text encoder's last report.
+    assert list(strides) == ["check kernels", "encode text", "denoise"]
+    assert set().union(*strides.values()) == {((256, 128, 1), (256, 128, 1), (768, 128, 1))}
 
 
 @pytest.fixture
 def transformer():
+    one_pass(runner := h3run.Runner(TINY, "cpu"), small(steps=1))
     with torch.no_grad():
-        yield h3run.Runner(TINY, "cpu").pipeline.engine(silent).models.transformer
+        yield runner.model.transformer.module
 
 
 def test_the_probe_passes_sound_routing_even_with_more_groups_than_channels(transformer):
     many = replace(LAYOUT, slots=142, clause_rows=(8, 9) * 71, rows_high=1, rows_wide=1)
     for layout in (LAYOUT, many):
         seen = probe(transformer, Routes(layout, RULES.reads, CPU), layout, RULES)
-        assert (seen.kernels, seen.blocks, seen.refiner, seen.largest_forbidden_read) == (["cpu"], 3, "apart", 0)
+        assert (seen.kernels, seen.blocks, seen.refiner) == (["cpu"], 3, "apart")
+        # Each clause is closed to three static groups, and to the other slots' clauses, and video both ways.
+        assert seen.closed_routes == layout.slots * (3 + 3 * (layout.slots - 1))
     last_two_swapped = Routes(replace(many, clause_rows=(*many.clause_rows[:-2], 9, 8)), RULES.reads, CPU)
     with pytest.raises(h3run.RunError, match="probe failed"):
         probe(transformer, last_two_swapped, many, RULES)
@@ -131,6 +176,15 @@ def test_a_run_with_the_previous_timelines_mask_is_refused(runner, monkeypatch, 
     with pytest.raises(h3run.RunError, match="probe failed"):
         runner.generate(small(slots=second), tmp_path / "second/b.mp4")
     assert names_in(tmp_path / "second") == ["b.run.json"]
+
+
+@pytest.mark.parametrize("profile", ["exact", "fp8"])
+def test_a_leak_too_small_for_the_check_at_load_still_stops_the_run(monkeypatch, tmp_path, profile):
+    attend = Routes.attend_uncompiled
+    monkeypatch.setattr(Routes, "attend_uncompiled", lambda *arguments: attend(*arguments) + 1e-6)
+    with pytest.raises(h3run.RunError, match=r"probe failed.*should give clause 0 0.000%"):
+        h3run.Runner(TINY, "cpu", profile=profile).generate(small(), tmp_path)
+    assert names_in(tmp_path) == ["generated.run.json"]
 
 
 @pytest.mark.parametrize(

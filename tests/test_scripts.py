@@ -1,13 +1,14 @@
 """Training and the benchmarks still run against the package, at the least size. Their timings are not looked at."""
 
+import re
 import sys
 
 import pytest
 import torch
-from support import small
+from support import TINY, small
 
 import h3run
-from benchmarks import chain, mini, plan
+from benchmarks import chain, full_size, gpu, mini, plan
 from training import __main__ as training
 from training import examples, transformer
 
@@ -32,3 +33,25 @@ def test_the_cpu_benchmarks_run(capsys):
     printed = capsys.readouterr().out
     for words in ("recording, 1 s", "1 passes", "Python, slots.json", "{'pass': 1}", "1 views: 1 pass"):
         assert words in printed
+
+
+def test_the_full_size_benchmark_runs_on_the_tiny_models_configs(capsys):
+    full_size.main(str(TINY))
+    assert "3 blocks probed" in (printed := capsys.readouterr().out) and "video holds" in printed
+
+
+def test_the_gpus_table_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch, capsys):
+    small_bench = [*gpu.JOBS["headline"].arguments, "--device", "cpu", "--num-frames", "22"]
+    jobs = {
+        "tests": gpu.Job(["-c", "print('1 failed, 2 passed'); exit(1)"], 60),
+        "fast": gpu.Job(["-c", "import time; time.sleep(600)"], 0.5),
+        "headline": gpu.Job(small_bench, 300),
+        "22-gib": gpu.Job(["-c", "exit(1)"]),
+    }
+    monkeypatch.setattr(gpu, "JOBS", jobs)
+    gpu.main(str(tmp_path))
+    printed = capsys.readouterr().out
+    rows = {line.split("≤")[0].strip(): line for line in printed.splitlines()}
+    assert rows["velocity off upstream's"].endswith("met") and "out of time" in rows["fp8 step"]
+    assert rows["slower in 22 GiB"].endswith("not run") and rows["peak GPU memory"].endswith("not measured")
+    assert re.search(r"GPU tests +pass +missed", printed) and "SMALL" in printed

@@ -7,9 +7,21 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from h3run.loader.streaming import BlockStack
+from h3run.model.hardware import Hardware
+from h3run.model.streaming import BlockStack
+from h3run.progress import silent
 
 BLOCKS = 7
+
+
+def numbered_blocks(reads):
+    def read(indices):
+        for index in indices:
+            reads.append(index)
+            yield {"weight": torch.full((3,), index + 1.0)}
+
+    blocks = [torch.nn.RMSNorm(3, device="meta") for _ in range(BLOCKS)]
+    return BlockStack(blocks, read, Hardware(torch.device("cpu"), "fp32"))
 
 
 class LateStream(TorchDispatchMode):
@@ -48,12 +60,29 @@ def test_each_block_reads_its_own_weights_whichever_stream_runs_ahead(monkeypatc
         Stream=lambda: streams["copies"], current_stream=lambda: streams["blocks"], stream=lambda stream: stream
     )
     monkeypatch.setattr(torch, "get_device_module", lambda _: backend)
-    blocks = [torch.nn.ParameterList([torch.full((3,), index + 1.0)]) for index in range(BLOCKS)]
-    stack, read = BlockStack(blocks, streamed, torch.device("cpu")), []
+    stack, read = numbered_blocks([]), []
+    stack.place(streamed, (), silent)
 
     for _ in range(2):
         for block in stack:
-            streams["blocks"].work.append(lambda block=block: read.append(block[0].tolist()))
+            streams["blocks"].work.append(lambda block=block: read.append(block.weight.tolist()))
     for name in (ahead, "blocks"):
         streams[name].record_event()()
     assert read == [[index + 1.0] * 3 for index in range(BLOCKS)] * 2
+
+
+def test_only_the_blocks_that_move_are_read_and_a_move_may_be_interrupted():
+    stack = numbered_blocks(reads := [])
+    stack.place((1, 4), (6,), silent)
+    assert reads == [0, 1, 2, 3, 4, 5]
+
+    def interrupting(stage, done, total):
+        if done == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        stack.place((1, 2, 3), (0,), interrupting)
+    stack.place((1, 2, 3), (0,), silent)
+    assert reads[6:] == [2, 3, 4, 6]
+    assert [block.weight[0].item() for block in stack] == [1, 2, 3, 4, 5, 6, 7]
+    assert (stack.device_bytes, stack.ram_bytes) == (3 * 12 + 2 * 512, 3 * 512)

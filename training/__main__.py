@@ -10,11 +10,11 @@ import torch
 from diffusers import AutoencoderKLMiniMaxH3Audio, MiniMaxH3Scheduler
 from safetensors.torch import save_file
 
-from h3run.loader.blueprint import Blueprint, open_sources
 from h3run.loader.folder import CARD_FILE, LORA_FILE
-from h3run.loader.hardware import Hardware
-from h3run.loader.text_encoder import TextEncoder
 from h3run.loader.weights import locate
+from h3run.model.blueprint import Blueprint, open_sources
+from h3run.model.hardware import Hardware
+from h3run.model.text_encoder import TextEncoder
 from training import world
 from training.autoencoder import Codec, build_vae
 from training.examples import Examples

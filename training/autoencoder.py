@@ -8,7 +8,7 @@ import torch
 from diffusers import AutoencoderKLMiniMaxH3
 from torch import Tensor
 
-from h3run.runner.pixels import IMAGENET_MEAN, IMAGENET_STD
+from h3run.model.vaes import IMAGENET_MEAN, IMAGENET_STD
 from h3run.schedule import grid
 from training import world
 

@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from h3run.loader.text_encoder import TextEncoder
+from h3run.model.text_encoder import TextEncoder
+from h3run.model.tokens import Tokenizer, clause_input
+from h3run.model.vaes import encode_first_frame
 from h3run.progress import silent
 from h3run.routing.layout import Layout, audio_steps
-from h3run.runner.pixels import encode_first_frame
-from h3run.runner.tokens import Tokenizer, clause_input
 from h3run.schedule import grid
 from h3run.schedule.keys import KeyState, clause_for, keys_by_clause
 from training import world
@@ -53,7 +53,7 @@ class Examples:
         ]
         clauses = [clause_input(tokenizer.plain(clause)) for clause in keys_by_clause()]
         with torch.no_grad():
-            embeddings = encoder.encode([head.head for head in heads] + clauses, silent)
+            embeddings = encoder.encode([*map(tokenizer.head_input, heads), *clauses], silent)
         self._heads = list(zip((head.layout for head in heads), embeddings, strict=False))
         self._clauses = dict(zip(keys_by_clause(), embeddings[_HEADS:], strict=True))
 

@@ -11,13 +11,13 @@ from diffusers import MiniMaxH3Transformer3DModel
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from h3run.loader.lora import lora_layers, tensor_names
-from h3run.loader.models import TableLookup
+from h3run.model.lora import lora_layers, tensor_names
+from h3run.model.modulation import block_table, embed_times, timesteps
+from h3run.model.sequence import Branch, Latents
+from h3run.model.transformer import TableLookup
 from h3run.routing.kernels import MASKED
 from h3run.routing.patch import load_patch
 from h3run.routing.processor import apply_patch
-from h3run.runner.modulation import block_table, embed_times, timesteps
-from h3run.runner.sequence import Branch, Latents
 from h3run.schedule import grid
 from training.examples import Example, Examples
 
@@ -52,7 +52,7 @@ class Student(nn.Module):
         linears = [block.adaln_proj.linear for block in blocks]
         self.readouts = nn.ModuleList(nn.Linear(CONFIG["hidden_size"], width) for width in hint_widths)
         self.transformer.fuse_qkv_projections()
-        apply_patch(self.transformer, self.rules, [MASKED] * len(blocks))
+        apply_patch(self.transformer, [MASKED] * len(blocks))
         for block in blocks:
             block.adaln_proj = TableLookup()
         with torch.no_grad():

@@ -43,6 +43,7 @@ def bench(
         show_json(result.model_dump(mode="json"))
     else:
         show(*_lines(result))
+    raise typer.Exit(1 if result.failed else 0)
 
 
 def _lines(result: "Benchmark") -> list[str]:
@@ -74,4 +75,5 @@ def _lines(result: "Benchmark") -> list[str]:
         "",
         *(f"{name}: {method.placement}" for name, method in result.methods.items() if method.placement),
         *(f"{name} was skipped: {reason}" for name, reason in result.skipped.items()),
+        *(f"{name} failed: {reason}" for name, reason in result.failed.items()),
     ]

@@ -7,7 +7,7 @@ import typer
 from h3run.cli import options
 from h3run.cli.output import end_with_checks
 from h3run.cli.progress import showing_progress
-from h3run.loader.profiles import DEFAULT_PROFILE
+from h3run.model.profiles import DEFAULT_PROFILE
 
 
 def doctor(

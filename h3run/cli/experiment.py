@@ -9,12 +9,13 @@ from h3run.cli import options
 from h3run.cli.generate import finish, summarize
 from h3run.cli.output import say, show, show_json, table
 from h3run.cli.progress import showing_progress
+from h3run.cli.stopping import STOPPING
 from h3run.errors import InputError
 from h3run.loader.folder import read_card
-from h3run.loader.profiles import DEFAULT_PROFILE
+from h3run.model.processes import Processes
+from h3run.model.profiles import DEFAULT_PROFILE
 from h3run.resources import shipped
 from h3run.routing.patch import DEFAULT_PATCH
-from h3run.runner.launch import is_lead_process
 
 
 def experiment(
@@ -56,6 +57,7 @@ def experiment(
         raise InputError("an experiment needs your picture and words: give --first-frame and --scene-prompt")
 
     from h3run.experiment.conduct import REPORT, Experiment
+    from h3run.record.outputs import Saving
     from h3run.runner.batch import run_batch
 
     fields = {"num_frames": num_frames, "steps": steps, "cfg_scale": cfg_scale, "width": width, "height": height}
@@ -77,10 +79,11 @@ def experiment(
             out,
             strict,
         )
-        if is_lead_process():
+        is_lead = Processes.launched().is_lead
+        if is_lead:
             say(*planned.notes(), *filter(None, [read_card(model).notice]))
-        runs = run_batch(planned.begin(), overwrite, save_latents, lambda run: finish(run, overlay))
-        if not is_lead_process():
+        runs = run_batch(planned.begin(), Saving(overwrite, save_latents), lambda run: finish(run, overlay), STOPPING)
+        if not is_lead:
             return
         results = planned.conclude(runs, progress)
 

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from h3run.cli import options
-from h3run.cli.output import say, show, show_json
+from h3run.cli.output import in_flags, say, show, show_json
 from h3run.cli.progress import showing_progress
+from h3run.cli.stopping import STOPPING
 from h3run.errors import H3RunError
 from h3run.loader.folder import read_card
-from h3run.loader.profiles import DEFAULT_PROFILE
+from h3run.model.processes import Processes
+from h3run.model.profiles import DEFAULT_PROFILE
 from h3run.routing.patch import DEFAULT_PATCH
-from h3run.runner.launch import is_lead_process
 from h3run.schedule.explain import describe_losses
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Make videos, each with its record beside it. Given again, it goes on from what is finished."""
-    from h3run.record.outputs import RunFiles, video_paths
+    from h3run.record.outputs import RunFiles, Saving, video_paths
     from h3run.runner.job import prepare
 
     card, chosen_seeds = read_card(model), options.chosen_seeds(seed, seeds)
@@ -76,11 +77,12 @@ def generate(
         )
         jobs += [job.with_seed(seed) for seed in chosen_seeds] or [job]
         if found := [*describe_losses(job.plan), *job.plan.notes, *job.notes]:
-            notes += [f"{source}:"] * (len(sources) > 1) + found
+            notes += [f"{source}:", *found] if len(sources) > 1 else found
     for video in videos:
         if not video.is_file():
             RunFiles(video).check_writable()
-    if is_lead_process():
+    is_lead = Processes.launched().is_lead
+    if is_lead:
         say(*notes, *filter(None, [card.notice]))
 
     from h3run.runner.batch import Task, run_batch
@@ -98,8 +100,8 @@ def generate(
             progress=progress,
         )
         tasks = [Task(runner, job, video) for job, video in zip(jobs, videos, strict=True)]
-        runs = run_batch(tasks, overwrite, save_latents, lambda run: finish(run, overlay))
-    if not is_lead_process():
+        runs = run_batch(tasks, Saving(overwrite, save_latents), lambda run: finish(run, overlay), STOPPING)
+    if not is_lead:
         return
     if as_json:
         show_json([asdict(run) | {"video": None if run.error else run.video} for run in runs])
@@ -110,7 +112,9 @@ def generate(
 
 def finish(run: "Run", overlay: bool) -> "Run":
     """Draw the overlay if it is asked for, and say how the run went."""
-    if overlay and not run.error:
+    if run.error:
+        run = replace(run, error=in_flags(run.error))
+    elif overlay:
         from h3run.experiment.overlay import ensure_overlay
 
         try:

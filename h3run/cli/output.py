@@ -1,6 +1,7 @@
 """Results go to standard output, and everything else to standard error."""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -8,6 +9,22 @@ from dataclasses import asdict
 from typing import Any, NoReturn
 
 import typer
+
+_SETTINGS = (
+    *("allow_different_weights", "checkpoint", "embed_record", "first_frame", "fps", "memory_cap", "model", "out"),
+    *("overwrite", "precision", "profile", "resident_blocks", "timeline", "unit"),
+)
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in _SETTINGS} | {"prompt": "--scene-prompt"}
+
+
+class SayHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(in_flags(record.getMessage()))
+
+
+def in_flags(message: str) -> str:
+    """Messages name settings, as `first_frame`. Here those are flags."""
+    return re.sub(r"`(\w+)`", lambda setting: _FLAGS.get(setting[1], setting[0]), message)
 
 
 def _inert(text: str) -> str:
@@ -39,7 +56,9 @@ def end_with_checks(checks: Sequence[Any], failing_status: str, as_json: bool) -
     """Show each check's name, status and detail, and exit 1 if any failed."""
     failed = any(check.status == failing_status for check in checks)
     if as_json:
-        show_json({"ok": not failed, "checks": [asdict(check) for check in checks]})
+        show_json(
+            {"ok": not failed, "checks": [asdict(check) | {"detail": in_flags(check.detail)} for check in checks]}
+        )
     else:
-        show(*table((check.name, check.status, check.detail) for check in checks))
+        show(*table((check.name, check.status, in_flags(check.detail)) for check in checks))
     raise typer.Exit(int(failed))

@@ -96,7 +96,9 @@ def _slot_table(planned: Plan, every_slot: bool) -> list[str]:
                 " ".join(sorted({loss for slot in run for loss in slot.losses})),
             )
         )
-    return table(rows) + [f"… and {len(runs) - len(shown)} more rows: --slots lists everything."] * (shown != runs)
+    if shown == runs:
+        return table(rows)
+    return [*table(rows), f"… and {len(runs) - len(shown)} more rows: --slots lists everything."]
 
 
 def _routes(planned: Plan, patch: Patch, chosen: str) -> list[dict[str, object]]:

@@ -1,14 +1,14 @@
 """Progress on standard error: live bars in a terminal, a line now and then in a log."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from h3run.cli.output import say
-from h3run.progress import Progress
-from h3run.runner.launch import process_count
+from h3run.cli.stopping import STOPPING
+from h3run.model.processes import Processes
+from h3run.progress import Progress, cancellable
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -19,8 +19,8 @@ def showing_progress() -> Iterator[Progress]:
     from rich.console import Console
 
     console = Console(stderr=True)
-    if not console.is_terminal or process_count() > 1:
-        yield ProgressLines()
+    if not console.is_terminal or Processes.launched().count > 1:
+        yield cancellable(ProgressLines(), STOPPING)
         return
     columns = (
         bars.TextColumn("{task.description:<17}", markup=False),
@@ -38,14 +38,15 @@ def showing_progress() -> Iterator[Progress]:
                 live.reset(tasks[stage])
             live.update(tasks[stage], completed=done, total=total)
 
-        yield update
+        yield cancellable(update, STOPPING)
 
 
 class ProgressLines:
     def __init__(self) -> None:
         self._starts: dict[str, tuple[float, int]] = {}
         self._last_line = time.monotonic()
-        self._who = f"[{os.environ['RANK']}] " if "RANK" in os.environ else ""
+        processes = Processes.launched()
+        self._who = f"[{processes.rank}] " if processes.count > 1 else ""
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         now = time.monotonic()

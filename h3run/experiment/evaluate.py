@@ -13,7 +13,6 @@ from h3run.loader.pin import load_pin
 from h3run.record.outputs import RunFiles
 from h3run.record.record import Record
 from h3run.record.video import embedded_record
-from h3run.routing.layout import SHARE_TOLERANCE
 from h3run.schedule import grid
 from h3run.schedule.plan import Plan
 from h3run.schedule.planner import plan
@@ -51,9 +50,9 @@ def evaluate(video: str | Path, timeline: TimelineSource | None = None, criteria
     if timeline is not None:
         planned = plan(timeline)
     elif record:
-        planned = record.plan
+        planned = record.plan.as_plan()
     else:
-        raise InputError(f"{files.video} has no record that matches it: say what it should show with --timeline")
+        raise InputError(f"{files.video} has no record that matches it: say what it should show with `timeline`")
 
     flow = measure_flow(files.video)
     if abs(flow.video_frames - planned.num_frames) > _LENGTH_SLACK_FRAMES:
@@ -101,8 +100,6 @@ def _mechanism(record: Record | None, verdict: Verdict) -> Evidence:
 
     if record is None or not record.routing:
         return evidence("not checked", "there is no record of a probe")
-    if any(seen.largest_forbidden_read or seen.largest_share_error > SHARE_TOLERANCE for seen in record.routing):
-        return evidence("at fault", "the probe saw attention that differs from the route table")
     departures = {
         "no clauses": not record.clauses,
         f"the patch {record.request.patch}": record.build.patch_sha256 != load_pin().patch_sha256,

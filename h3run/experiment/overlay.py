@@ -1,6 +1,7 @@
 """A second video, with the keys and the clause drawn under the picture."""
 
 import math
+import tempfile
 import textwrap
 from collections.abc import Iterator
 from functools import lru_cache
@@ -32,18 +33,18 @@ def ensure_overlay(video: Path) -> Path:
     record = files.read_record()
     height, width, _ = next(mp4.read_frames(video)).shape
     zoom = math.ceil(_LEAST_WIDTH / width)
-    with whole_file(files.overlay) as finished:
-        silent = finished.with_suffix(".silent")
-        try:
-            mp4.write_silent(silent, _frames(video, record, zoom), width * zoom, height * zoom + _PANEL_HEIGHT)
-            mp4.with_sound_of(finished, silent, video)
-        finally:
-            silent.unlink(missing_ok=True)
+    with tempfile.TemporaryFile(dir=video.parent) as silent, whole_file(files.overlay) as finished:
+        with mp4.SilentWriter(silent, width * zoom, height * zoom + _PANEL_HEIGHT) as writer:
+            for frames in _frames(video, record, zoom):
+                writer.add(frames)
+            writer.finish()
+        silent.seek(0)
+        mp4.with_sound_of(finished, silent, video)
     return files.overlay
 
 
 def _frames(video: Path, record: Record, zoom: int) -> Iterator[mp4.Frames]:
-    slots = (slot for slot in record.plan.shown_slots() for _ in range(*slot.frames))
+    slots = (slot for slot in record.plan.as_plan().shown_slots() for _ in range(*slot.frames))
     footer = record.build.model_notice or ""
     for frame in mp4.read_frames(video):
         slot = next(slots, None)

@@ -1,1 +1,1 @@
-"""Find the weights, check them against the pin, and place the patched model in memory."""
+"""Find the weights, and check them against the pin. Imports no torch."""

@@ -1,6 +1,7 @@
 """Hash weight files in parallel, and remember the results so that 140 GB is not read for every run."""
 
 import hashlib
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -19,10 +20,13 @@ _THREADS = 16
 _SETTLED_NS = 2 * 10**9  # a file this fresh could change again without its times changing
 
 
+def version_of(status: os.stat_result) -> tuple[int, int, int, int]:
+    """Changes whenever a file's content could have."""
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
 def signature(path: Path) -> tuple[str, int, int, int, int]:
-    """Changes whenever the file's content could have."""
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    return str(path.resolve()), *version_of(path.stat())
 
 
 def sha256_of_files(paths: Sequence[Path], progress: Progress, afresh: bool = False) -> dict[Path, str]:

@@ -38,7 +38,7 @@ class Card(Document):
 
 
 def own_folder(model: str | Path) -> Path:
-    """The folder meant by a `--model` other than the pinned one."""
+    """The folder meant by a model other than the pinned one."""
     folder = PACKAGE / MINI if model == MINI else Path(model).expanduser().absolute()
     if not folder.is_dir():
         raise InputError(

@@ -84,7 +84,7 @@ def _pinned_files(folder: Path) -> list[str]:
     def refuse(missing: str) -> InputError:
         return InputError(
             f"{missing} in the Hugging Face cache ({folder.parents[2]}). Fetch it with `h3run download` "
-            f"(about 135 GB), or try the small built-in model with `--model {MINI}`"
+            f"(about 135 GB), or try the small built-in model with `model` {MINI}"
         )
 
     def all_present(names: list[str]) -> list[str]:

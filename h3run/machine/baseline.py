@@ -6,23 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_minimax_h3 import _apply_rotary_emb
-from PIL import Image
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from h3run.loader.blueprint import Blueprint
-from h3run.loader.hardware import Hardware
-from h3run.loader.lora import Adapter, Lora, lora_layers
-from h3run.loader.shards import TensorSource, fill
-from h3run.loader.text_encoder import TextEncoder
+from h3run import internals
+from h3run.model.blueprint import Blueprint
+from h3run.model.hardware import Hardware
+from h3run.model.lora import Adapter, Lora, lora_layers
+from h3run.model.modulation import AUDIO_TIME, FIRST_FRAME_TIME, VIDEO_TIME, timesteps
+from h3run.model.sequence import Latents, audio_rows, video_rows
+from h3run.model.tensors import Filler, TensorSource
+from h3run.model.text_encoder import TextEncoder
+from h3run.model.tokens import Tokenizer, Tokens, clause_input
+from h3run.model.vaes import encode_first_frame
 from h3run.progress import silent
 from h3run.routing.patch import Rules
-from h3run.runner.modulation import AUDIO_TIME, FIRST_FRAME_TIME, VIDEO_TIME, timesteps
-from h3run.runner.pixels import encode_first_frame
-from h3run.runner.sequence import Latents, audio_rows, video_rows
-from h3run.runner.tokens import Tokens, clause_input
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -34,7 +33,7 @@ class _Processor:
         q, k, v = (layer(hidden).unflatten(-1, (attn.heads, -1)) for layer in (attn.to_q, attn.to_k, attn.to_v))
         q, k = attn.norm_q(q), attn.norm_k(k)
         if rotary is not None:
-            q, k = _apply_rotary_emb(q, *rotary), _apply_rotary_emb(k, *rotary)
+            q, k = internals.stock_rotation(q, *rotary), internals.stock_rotation(k, *rotary)
         return attn.to_out[0](self.attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2))
 
 
@@ -48,7 +47,6 @@ class Baseline:
         hardware: Hardware,
         rules: Rules,
         branches: Sequence[Tokens],
-        image: Image.Image,
         flex: bool,
     ) -> None:
         blueprint, device = Blueprint(folder), hardware.device
@@ -57,13 +55,14 @@ class Baseline:
         self._transformer, self._vae = blueprint.transformer, blueprint.vae
 
         encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], hardware)
-        texts = [encoder.encode([branch.head, *map(clause_input, branch.clauses)], silent) for branch in branches]
-        fill(self._vae, sources["vae"], device, torch.float32)
-        self._first_frame = video_rows(encode_first_frame(self._vae, image))
+        head_input = Tokenizer(folder).head_input
+        texts = [encoder.encode([head_input(it), *map(clause_input, it.clauses)], silent) for it in branches]
+        Filler(sources["vae"], device, torch.float32).fill(self._vae)
+        self._first_frame = video_rows(encode_first_frame(self._vae, branches[0].image))
         self._vae.to("cpu")
 
-        kept = self._transformer._keep_in_fp32_modules
-        fill(self._transformer, sources["transformer"], device, hardware.dtype, fp32=kept)
+        kept = internals.full_precision_parts(self._transformer)
+        Filler(sources["transformer"], device, hardware.dtype, kept).fill(self._transformer)
         self._blocks, self._refiner = _Processor(), _Processor()
         self._transformer.set_attn_processor(self._blocks)
         for block in self._transformer.token_refiner.refiner_blocks:

@@ -1,9 +1,9 @@
-"""This machine's speed: the product's own pipeline beside upstream's method, on one model with random weights."""
+"""This machine's speed: the product's own pass beside upstream's method, on one model with random weights."""
 
-import gc
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice, pairwise
@@ -17,24 +17,25 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from h3run.errors import InputError
-from h3run.loader.blueprint import Blueprint
 from h3run.loader.folder import MINI, read_card
-from h3run.loader.hardware import Hardware, choose_hardware, free_gpu_bytes
-from h3run.loader.placement import GIB
-from h3run.loader.profiles import DEFAULT_PROFILE, Profile, load_profile
-from h3run.loader.shards import TensorSource
-from h3run.loader.tensor_cache import TensorCache
 from h3run.machine.baseline import Baseline
 from h3run.machine.random_model import random_model
+from h3run.model.hardware import Hardware, choose_hardware
+from h3run.model.model import Description, Model
+from h3run.model.placement import GIB
+from h3run.model.profiles import DEFAULT_PROFILE, Profile, load_profile
+from h3run.model.sequence import video_rows
+from h3run.model.tensor_cache import TensorCache
+from h3run.model.tensors import TensorSource
 from h3run.progress import Progress
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
-from h3run.runner.engine import initial_noise
-from h3run.runner.job import Job, prepare
-from h3run.runner.pipeline import Pipeline
-from h3run.runner.pixels import decode_audio, decode_video
-from h3run.runner.sampling import guided
-from h3run.runner.sequence import video_rows
+from h3run.runner.job import prepare
+from h3run.runner.noise import initial_noise
+from h3run.runner.one_pass import make_pass
+from h3run.runner.request import PassRequest, request_of, tokenize
+from h3run.runner.runner import explain_failure
+from h3run.runner.sampling import guided, sigmas_of
 from h3run.runner.stopwatch import Stopwatch
 from h3run.schedule import grid
 from h3run.schedule.keys import format_keys, keys_by_clause
@@ -58,7 +59,7 @@ class Measurement(BaseModel):
     step_seconds: float
     """The median evaluation, both guidance branches together."""
     first_step_seconds: float
-    """The first evaluation of this method in this process, with any compiling."""
+    """The first evaluation of this method in this process, with any compiling and checking of kernels."""
     tflops: float
     seconds: dict[str, float]
     """Each stage of one clip. For a profile it is a new timeline and prompt, on the loaded model."""
@@ -67,6 +68,7 @@ class Measurement(BaseModel):
     evaluations: int
     load_seconds: float | None = None
     placement: str | None = None
+    kernels: dict[str, str] | None = None
     velocity_error: float | None = None
     """Of the first step's video velocity, against the baseline's, or against exact's if that did not run."""
     latents_error: float | None = None
@@ -83,6 +85,7 @@ class Benchmark(BaseModel):
     step_seconds: dict[str, float | None]
     methods: dict[str, Measurement]
     skipped: dict[str, str]
+    failed: dict[str, str]
 
 
 def run_benchmark(
@@ -95,44 +98,44 @@ def run_benchmark(
     resident_blocks: int | None = None,
     memory_cap_gib: float | None = None,
 ) -> Benchmark:
-    """`methods` are profiles, and perhaps `baseline`. A CPU always runs the small model."""
+    """`methods` are profiles, and perhaps `baseline`. One that fails does not stop the rest. A CPU runs small."""
     exact = load_profile(DEFAULT_PROFILE)
-    profiles = [load_profile(name) for name in methods if name != BASELINE]
+    profiles = {name: load_profile(name) for name in methods if name != BASELINE}
     hardware = choose_hardware(device, precision, exact)
     if memory_cap_gib is not None:
         if not hardware.is_cuda:
-            raise InputError("--memory-cap limits a GPU's memory, and this runs on the CPU")
+            raise InputError("`memory_cap` limits a GPU's memory, and this runs on the CPU")
         total = torch.cuda.mem_get_info(hardware.device)[1]
         torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap_gib * GIB / total), hardware.device)
 
     full_size = hardware.is_cuda and not small
     with random_model(full_size) as (folder, sources):
         bench = _Bench(folder, sources, hardware, workload, full_size, resident_blocks, progress)
-        measured, skipped = {}, {}
-        if BASELINE in methods:
-            if reason := bench.why_no_baseline():
-                skipped[BASELINE] = reason
-            else:
-                measured[BASELINE] = bench.baseline()
-        for profile in sorted(profiles, key=lambda profile: profile != exact):
-            gc.collect()
-            torch.cuda.empty_cache()
+        measured, skipped, failed = {}, {}, {}
+        # The others' errors are measured against the first two.
+        for name in sorted(methods, key=lambda name: (name != BASELINE, name != DEFAULT_PROFILE)):
+            hardware.release_memory()
             try:
-                choose_hardware(device, precision, profile)
+                if name == BASELINE:
+                    measured[name] = bench.baseline()
+                else:
+                    choose_hardware(device, precision, profiles[name])
+                    measured[name] = bench.profile(profiles[name])
             except InputError as refusal:
-                skipped[profile.name] = str(refusal)
-            else:
-                measured[profile.name] = bench.profile(profile)
+                skipped[name] = str(refusal)
+            except Exception as error:
+                failed[name] = explain_failure(error)
     return Benchmark(
         device=hardware.name,
         precision=hardware.precision,
         torch=torch.__version__,
         full_size=full_size,
         rows=bench.tokens[0].layout.rows,
-        steps=bench.job.steps,
+        steps=bench.request.sigmas.steps,
         step_seconds={name: measured[name].step_seconds if name in measured else None for name in methods},
         methods=measured,
         skipped=skipped,
+        failed=failed,
     )
 
 
@@ -149,92 +152,81 @@ class _Bench:
     ) -> None:
         self._folder, self._sources, self._hardware = folder, sources, hardware
         self._resident_blocks, self._progress = resident_blocks, progress
-        self._rules, self._config = load_patch().rules, Blueprint(folder).transformer.config
+        self._rules = load_patch().rules
 
-        def job(keys: Sequence[str], prompt_tokens: int, **fields: Any) -> Job:
+        def request(keys: Sequence[str], prompt_tokens: int, **fields: Any) -> PassRequest:
             slots = list(islice(cycle(keys), grid.slot_count(workload.num_frames)))
             timeline = {"slots": slots, "prompt": " man" * prompt_tokens, "first_frame": folder / "first.png"}
             defaults = read_card(None if full_size else MINI).defaults
-            return prepare(timeline, defaults, num_frames=workload.num_frames, **{**workload.timeline_fields, **fields})
+            job = prepare(timeline, defaults, num_frames=workload.num_frames, **{**workload.timeline_fields, **fields})
+            return request_of(job, 0, job.first_frame, sigmas_of(folder, job.steps))
 
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)).save(folder / "first.png")
-        varied = list(map(format_keys, keys_by_clause().values()))[::3]
-        self.job = job(varied if workload.varied_clauses else ["W"], workload.prompt_tokens)
-        self._warm_up = job(["W+J", "S"], workload.prompt_tokens + 3, steps=1)
-        self._one_step = job(self.job.timeline.slots or [], workload.prompt_tokens, steps=1)  # type: ignore[arg-type]
-        self.tokens = self._pipeline(load_profile(DEFAULT_PROFILE)).tokens(self.job, 0, self.job.first_frame)
-        self._noise = initial_noise(self.job.timeline.seed, self.tokens[0].layout, self._config, hardware.device)
+        keys = list(map(format_keys, keys_by_clause().values()))[::3] if workload.varied_clauses else ["W"]
+        self.request = request(keys, workload.prompt_tokens)
+        self._warm_up = request(["W+J", "S"], workload.prompt_tokens + 3, steps=1)
+        self._one_step = request(keys, workload.prompt_tokens, steps=1)
+        model = self._model(load_profile(DEFAULT_PROFILE))
+        self.tokens, self._config = tokenize(model, self.request), model.config
+        self._noise = initial_noise(self.request.seed, self.tokens[0].layout, self._config, hardware.device)
         self._reference: dict[str, Tensor] = {}
 
-    def why_no_baseline(self) -> str | None:
-        if not self._hardware.is_cuda:
-            return None
-        values = sum(map(math.prod, self._sources["transformer"].shapes.values()))
-        needed, free = (
-            values * self._hardware.dtype.itemsize + _BASELINE_WORKING_BYTES,
-            free_gpu_bytes(self._hardware.device),
-        )
-        return (
-            f"it needs {needed / GIB:.0f} GiB of GPU memory, and {free / GIB:.0f} GiB is free"
-            if needed > free
-            else None
-        )
-
     def baseline(self) -> Measurement:
-        hardware, watch, steps = self._hardware, Stopwatch(self._hardware), []
+        hardware, steps = self._hardware, []
+        values = sum(map(math.prod, self._sources["transformer"].shapes.values()))
+        needed, free = values * hardware.dtype.itemsize + _BASELINE_WORKING_BYTES, hardware.free_memory().gpu
+        if free is not None and needed > free:
+            raise InputError(f"it needs {needed / GIB:.0f} GiB of GPU memory, and {free / GIB:.0f} GiB is free")
+        watch = Stopwatch(hardware)
         with hardware.running():
-            baseline = Baseline(
-                self._folder, self._sources, hardware, self._rules, self.tokens, self.job.first_frame, hardware.is_cuda
-            )
+            baseline = Baseline(self._folder, self._sources, hardware, self._rules, self.tokens, hardware.is_cuda)
             for step in range(_BASELINE_STEPS):
                 self._progress(BASELINE, step, _BASELINE_STEPS)
                 with watch.stage("step"):
                     velocity, *negative = baseline.first_step(self._noise)
                 steps.append(watch.seconds.pop("step"))
             self._progress(BASELINE, _BASELINE_STEPS, _BASELINE_STEPS)
-            self._reference["velocity"] = (
-                guided(velocity, negative[0], self.job.timeline.cfg_scale) if negative else velocity
-            )
+            if negative:
+                velocity = guided(velocity, negative[0], self.request.guidance)
+            self._reference["velocity"] = velocity.cpu()
             decode = baseline.decoder()
             for _ in range(2):
                 watch.seconds.clear()
                 with watch.stage("decode"):
                     decode(self._noise.video)
-        return self._measurement(steps[1:], steps[0], watch, "flex" if hardware.is_cuda else "masked")
+        kernel = "flex" if hardware.is_cuda else "masked"
+        return self._measurement(steps[1:], steps[0], watch.seconds, watch.peak_gpu_bytes, kernel)
 
     def profile(self, profile: Profile) -> Measurement:
-        pipeline, image = self._pipeline(profile), self.job.first_frame
-        pipeline.tokens(self.job, 0, image)
-        first, watch, ticks = Stopwatch(self._hardware), Stopwatch(self._hardware), []
+        model = self._model(profile)
+        ticks: dict[str, list[float]] = defaultdict(list)
 
         def tick(stage: str, done: int, total: int) -> None:
-            if stage == "denoise":
-                ticks.append(time.perf_counter())
+            ticks[stage].append(time.perf_counter())
             self._progress(f"{profile.name}: {stage}", done, total)
 
-        for job, stopwatch in ((self._warm_up, first), (self.job, watch)):
-            ticks.clear()
-            denoised = pipeline.denoise(job, 0, image, stopwatch, tick)
-            models = pipeline.engine(tick).models
-            with self._hardware.running():
-                with stopwatch.stage("decode"):
-                    for _ in decode_video(models.vae, denoised.latents.video):
-                        pass
-                with stopwatch.stage("decode_audio"):
-                    decode_audio(models.audio_vae, denoised.latents.audio)
-        steps = [after - before for before, after in pairwise(ticks)]
-        measured = self._measurement(steps, first.seconds["denoise"], watch, " + ".join(denoised.routing[0].kernels))
-        measured.load_seconds, measured.placement = first.seconds["load"], str(models.placement)
+        first = make_pass(model, self._warm_up, tick).notes
+        checking = ticks["check kernels"][-1] - ticks["check kernels"][0]
+        ticks.clear()
+        made = make_pass(model, self.request, tick)
+        notes, steps = made.notes, [after - before for before, after in pairwise(ticks["denoise"])]
+        peak = max(first.peak_gpu_bytes or 0, notes.peak_gpu_bytes or 0) or None
+        kernel = " + ".join(notes.probed[0].kernels)
+        measured = self._measurement(steps, checking + first.seconds["denoise"], notes.seconds, peak, kernel)
+        measured.load_seconds = first.seconds["load"] - checking
+        measured.placement, measured.kernels = notes.placement, notes.made.kernels
 
         # One step from σ = 1 to 0 adds exactly the velocity.
-        stepped = pipeline.denoise(self._one_step, 0, image, first, tick).latents.video
-        measured.velocity_error = self._error("velocity", video_rows(stepped - self._noise.video), profile)
-        measured.latents_error = self._error("latents", denoised.latents.video, profile)
+        stepped = torch.from_numpy(make_pass(model, self._one_step, tick).video_latents)
+        measured.velocity_error = self._error("velocity", video_rows(stepped - self._noise.video.cpu()), profile)
+        measured.latents_error = self._error("latents", torch.from_numpy(made.video_latents), profile)
         return measured
 
-    def _pipeline(self, profile: Profile) -> Pipeline:
+    def _model(self, profile: Profile) -> Model:
         cache = TensorCache(self._folder / "cache", profile.name)
-        return Pipeline(self._folder, self._sources, self._rules, self._hardware, profile, cache, self._resident_blocks)
+        return Model(
+            Description(self._folder, self._sources, self._rules, self._hardware, profile, cache, self._resident_blocks)
+        )
 
     def _error(self, name: str, values: Tensor, profile: Profile) -> float | None:
         if name in self._reference:
@@ -243,14 +235,16 @@ class _Bench:
             self._reference[name] = values
         return None
 
-    def _measurement(self, steps: Sequence[float], first_step: float, watch: Stopwatch, kernel: str) -> Measurement:
+    def _measurement(
+        self, steps: Sequence[float], first_step: float, seconds: dict[str, float], peak: int | None, kernel: str
+    ) -> Measurement:
         step = statistics.median(steps)
         return Measurement(
             step_seconds=step,
             first_step_seconds=first_step,
             tflops=sum(step_flop(self._config, branch.layout) for branch in self.tokens) / step / 1e12,
-            seconds=watch.seconds,
-            peak_gpu_bytes=watch.peak_gpu_bytes,
+            seconds=seconds,
+            peak_gpu_bytes=peak,
             kernel=kernel,
             evaluations=len(steps),
         )

@@ -13,29 +13,34 @@ import torch
 from PIL import Image
 
 from h3run.errors import H3RunError
-from h3run.loader.blueprint import Blueprint
 from h3run.loader.folder import MINI, is_full_size, own_folder
-from h3run.loader.hardware import choose_hardware, free_gpu_bytes, free_ram_bytes
 from h3run.loader.pin import load_pin
-from h3run.loader.placement import GIB, choose_placement
-from h3run.loader.profiles import load_profile
 from h3run.loader.weights import locate
-from h3run.machine.random_model import random_model
+from h3run.machine.random_model import random_model, random_sources
+from h3run.model.blueprint import Blueprint
+from h3run.model.checks import check_attention, check_product
+from h3run.model.hardware import choose_hardware
+from h3run.model.kernels import OFF, Kernels
+from h3run.model.placement import GIB, Demand, choose_placement
+from h3run.model.profiles import load_profile
+from h3run.model.ram import free_ram_bytes
 from h3run.progress import Progress
 from h3run.resources import cache_folder, free_disk_bytes
-from h3run.routing.attention import Routes
-from h3run.routing.kernels import MASKED, choose_kernel
+from h3run.routing.kernels import can_run_fa3, has_fa3
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
 from h3run.runner.runner import Runner, explain_failure
+from h3run.schedule.timeline import Defaults
 
 Status = Literal["ok", "warn", "fail"]
 Finding = tuple[Status, str]
 
 _LEAST_DRIVER = {"12": 525, "13": 580}  # by the CUDA release that torch was built for
-_DEFAULT_CLIP_ROWS = 16_400  # 832×480, 124 frames, the longest clauses
+# 832×480 and 124 frames, with the longest clauses
+_DEFAULT_CLIP = Layout(500, (6, 398), (18,) * 37, slots=37, rows_high=15, rows_wide=26, audio_steps=207)
+_SMALL_CLIP = Layout(40, (6, 30), (8, 13, 18, 9, 8, 11, 15), slots=7, rows_high=5, rows_wide=9, audio_steps=37)
+_HEAD_DIM = 128
 _CACHE_BYTES = 2 * GIB
-_KERNEL_TOLERANCE, _FP8_KERNEL_TOLERANCE = 0.01, 0.1
 
 
 @dataclass(frozen=True)
@@ -94,8 +99,8 @@ class Doctor:
 
     def _gpu(self) -> Finding:
         if not self._hardware.is_cuda:
-            return self._without_gpu(f"no CUDA card is in use. H3-World needs one; `--model {MINI}` does not")
-        return "ok", f"{self._hardware.name}, {free_gpu_bytes(self._hardware.device) / GIB:.1f} GiB free"
+            return self._without_gpu(f"no CUDA card is in use. H3-World needs one; `model` {MINI} does not")
+        return "ok", f"{self._hardware.name}, {(self._hardware.free_memory().gpu or 0) / GIB:.1f} GiB free"
 
     def _disk(self) -> Finding:
         folder = cache_folder()
@@ -120,20 +125,18 @@ class Doctor:
         return "ok", " and ".join(compilers)
 
     def _kernel(self) -> Finding:
-        """The kernel for H3-World's heads against plain masked attention, on random inputs."""
-        device, dtype = self._hardware.device, self._hardware.dtype
-        kernel = choose_kernel(device, dtype, 128, self._profile.fp8)
-        layout = Layout(40, (6, 30), (8, 13, 18, 9, 8, 11, 15), slots=7, rows_high=5, rows_wide=9, audio_steps=37)
-        routes = Routes(layout, load_patch().rules.reads, device)
-        with self._hardware.running():
-            drawn = torch.randn(3, layout.rows, 4, 128, generator=torch.Generator().manual_seed(0))
-            q, k, v = drawn.to(device, dtype)
-            plain = routes.attend(q.float(), k.float(), v.float(), MASKED)
-            error = float((routes.attend(q, k, v, kernel) - plain).norm() / plain.norm())
-        detail = f"{kernel}, {error:.1e} from plain masked attention"
-        if not error <= (_FP8_KERNEL_TOLERANCE if kernel.endswith("fp8") else _KERNEL_TOLERANCE):
-            return "fail", f"{detail}, which is wrong. Reinstall torch, and fa3-fwd if you have it"
-        if kernel == "cudnn" and torch.cuda.get_device_capability(device)[0] == 9:
+        """The checks that every load makes, at H3-World's sizes on a GPU."""
+        hardware, rules = self._hardware, load_patch().rules
+        layout, heads, width = (_DEFAULT_CLIP, 56, 5376) if hardware.is_cuda else (_SMALL_CLIP, 4, 128)
+        kernels = Kernels(hardware, self._profile, rules, _HEAD_DIM)
+        with hardware.running():
+            check_product(kernels, hardware, width, width)
+            check_attention(kernels, hardware, layout, rules, heads, _HEAD_DIM)
+        if kernels.given_up:
+            return "warn", ". ".join(kernels.given_up)
+        checked = (kernels["attention"], kernels["8-bit attention"], kernels["merge"], kernels["8-bit product"])
+        detail = f"{', '.join(name for name in checked if name != OFF)}: the same results as their plain forms"
+        if can_run_fa3(hardware.device) and not has_fa3():
             return "warn", f"{detail}. This card can run FlashAttention-3: install the fa3 extra"
         return "ok", detail
 
@@ -150,15 +153,18 @@ class Doctor:
     def _placement(self) -> Finding:
         if self._needs_gpu and not self._hardware.is_cuda:
             return "warn", "not worked out, with no GPU to place the model on"
-        if self._model is None:
-            with random_model(full_size=True) as (folder, sources):
-                blueprint = Blueprint(folder)
-                lora = blueprint.check(sources)
-        else:
-            blueprint, lora = Blueprint(own_folder(self._model)), None
-        free_gpu = free_gpu_bytes(self._hardware.device) if self._hardware.is_cuda else None
-        footprint = blueprint.footprint(self._hardware, self._profile, lora)
-        placement = choose_placement(footprint, _DEFAULT_CLIP_ROWS, free_gpu, free_ram_bytes())
+        with random_model(full_size=True) as (folder, _):
+            folder = folder if self._model is None else own_folder(self._model)
+            blueprint, sources = Blueprint(folder), random_sources(folder)
+        blocks = blueprint.transformer.config.num_layers
+        footprint = blueprint.footprint(self._hardware, self._profile.fp8_blocks(blocks), blueprint.check(sources))
+        demand = Demand(_DEFAULT_CLIP.rows, Defaults().steps)
+        placement = choose_placement(footprint, demand, self._hardware.free_memory(), range(blocks + 1))
+        if placement.from_files:
+            return (
+                "warn",
+                f"{placement}, for 832×480 and 124 frames. With more free RAM, steps would not wait for a disk",
+            )
         return "ok", f"{placement}, for 832×480 and 124 frames"
 
     def _tiny_run(self) -> Finding:
@@ -168,6 +174,6 @@ class Doctor:
             timeline = {"prompt": "A test.", "first_frame": image, "preset": "forward", "num_frames": 22}
             [seen] = runner.generate(timeline, scratch).read_record().routing
         return "ok", (
-            f"{MINI} made a video on {self._hardware.device}. The probe saw forbidden reads of "
-            f"{seen.largest_forbidden_read:g}, and shares within {seen.largest_share_error:.1%}"
+            f"{MINI} made a video on {self._hardware.device}. The probe saw {seen.closed_routes} routes closed, "
+            f"and shares within {seen.largest_share_error:.1%}"
         )

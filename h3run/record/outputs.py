@@ -22,8 +22,16 @@ from h3run.resources import free_disk_bytes, nearest_existing
 
 DEFAULT_NAME = "generated"
 _OTHER_VIDEO_SUFFIXES = (".avi", ".gif", ".m4v", ".mkv", ".mov", ".webm")
-_FINISHED_PASSES = "*/*.safetensors"
+_FINISHED_PASSES = "passes/*.safetensors"
 _LONGEST_NAME_BYTES = 220
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What a run may replace, and what it writes besides the video and its record."""
+
+    overwrite: bool = False
+    save_latents: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,10 @@ class RunFiles:
     @property
     def workspace(self) -> Path:
         return self.video.with_name(f".{self.video.stem}.partial")
+
+    @property
+    def passes(self) -> Path:
+        return self.workspace / "passes"
 
     def read_record(self) -> Record:
         """The one beside the video, or else the one inside it."""

@@ -1,22 +1,34 @@
-"""The run record. docs/record.md describes each field; what a released format stored must stay readable."""
+"""The run record. docs/record.md describes each field; what a released format stored must stay readable.
+
+Every type here is the record's own, so that no change to the code's types can change what is stored.
+"""
 
 import json
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from h3run.documents import validate
 from h3run.errors import InputError
 from h3run.routing.layout import Layout
+from h3run.schedule import grid
 from h3run.schedule.plan import Plan
 
-FORMAT = 1
+FORMAT = 2
+
+_LEFT_OUT_IF_NONE = Field(exclude_if=lambda value: value is None)
 
 
 class Part(BaseModel):
-    # Fields that a later build adds are kept, not dropped.
+    # Fields that another release wrote are kept, not dropped.
     model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True, serialize_by_alias=True)
+
+
+class FurtherLora(Part):
+    sha256: str
+    strength: float
 
 
 class Build(Part):
@@ -26,6 +38,7 @@ class Build(Part):
     upstream_commit: str
     patch_sha256: str
     lora_sha256: str | None
+    loras: list[FurtherLora] = []
     weights_sha256: str
     weight_files: dict[str, str]
     pinned: bool | None
@@ -33,6 +46,7 @@ class Build(Part):
     packages: dict[str, str]
     device: str
     device_name: str
+    processes: int = 1
     precision: str
     profile: str
     attention_kernel: str | None = None
@@ -44,29 +58,102 @@ class Request(Part):
     first_frame_sha256: str
     model: str | None
     checkpoint: str | None
+    loras: list[str] = []
     patch: str
     patch_text: str
 
 
-class Routing(Part):
-    """What the probe saw on one guidance branch of one pass."""
-
+class StoredSlot(Part):
+    slot: int
     pass_index: int = Field(alias="pass")
+    frames: tuple[int, int]
+    raw: Annotated[list[str] | None, _LEFT_OUT_IF_NONE] = None
+    pooled: str | None
+    keys: str | None
+    source: str
+    clause: str
+    losses: list[str]
+    shift_frames: Annotated[int | None, _LEFT_OUT_IF_NONE] = None
+    rollover_seconds: Annotated[float | None, _LEFT_OUT_IF_NONE] = None
+
+
+class StoredPlan(Part):
+    level: str
+    pooling: str | None
+    num_frames: int
+    passes: int
+    pass_frames: int
+    padding_frames: int
+    clauses: list[str]
+    slots: list[StoredSlot]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        return cls.model_validate(plan, from_attributes=True)
+
+    def as_plan(self) -> Plan:
+        return validate(Plan, self.model_dump())
+
+
+class StoredLayout(Part):
+    head_rows: int
+    vision_rows: tuple[int, int]
+    clause_rows: tuple[int, ...]
+    slots: int
+    rows_high: int
+    rows_wide: int
+    audio_steps: int
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        return cls.model_validate(layout, from_attributes=True)
+
+    def as_layout(self) -> Layout:
+        return Layout(**{name: getattr(self, name) for name in StoredLayout.model_fields})
+
+
+class Probed(Part):
+    """What the probe saw on one guidance branch."""
+
     branch: Literal["positive", "negative"]
     rows: int
-    layout: Layout
+    layout: StoredLayout
     mask_sha256: str | None
     kernels: list[str]
     blocks: int
     refiner: str
-    largest_forbidden_read: float
+    closed_routes: int | None = None
     largest_share_error: float
 
 
-class PassResult(Part):
+class Routing(Probed):
+    pass_index: int = Field(alias="pass")
+
+
+class MadePass(Part):
+    """What holds of a pass in whichever video it is."""
+
     seed: int
+    prompt: str
+    first_frame_sha256: str | None = None
     latents_sha256: str
     evaluations: int
+    kernels: dict[str, str] | None = None
+
+
+class PassResult(MadePass):
+    frames: tuple[int, int]
+    reused: bool | None = None
+
+
+class Parent(Part):
+    """The video that this one goes on from. `slots` and `passes` cover its kept frames as far as they are known."""
+
+    video_sha256: str
+    frames: int
+    slots: list[StoredSlot]
+    passes: list[PassResult]
 
 
 class Result(Part):
@@ -87,18 +174,19 @@ class Record(Part):
     mask_sha256: str | list[str | None] | None
     build: Build
     request: Request
-    plan: Plan
+    parent: Parent | None = None
+    plan: StoredPlan
     routing: list[Routing]
     result: Result
 
-    def with_video_hash(self, video_sha256: str | None) -> "Record":
-        return self.model_copy(update={"result": self.result.model_copy(update={"video_sha256": video_sha256})})
+    def with_result(self, **fields: Any) -> "Record":
+        return self.model_copy(update={"result": self.result.model_copy(update=fields)})
 
 
-def mask_hashes(routing: list[Routing], plan: Plan) -> str | list[str | None] | None:
+def mask_hashes(routing: Sequence[Routing], passes: int) -> str | list[str | None] | None:
     """The positive branch's: one for a single pass, a list for a chained video."""
     hashes = [branch.mask_sha256 for branch in routing if branch.branch == "positive"]
-    return hashes if plan.passes > 1 else next(iter(hashes), None)
+    return hashes if passes > 1 else next(iter(hashes), None)
 
 
 def parse_record(text: str | bytes) -> Record:
@@ -108,37 +196,17 @@ def parse_record(text: str | bytes) -> Record:
         raise InputError(f"the record is not valid JSON: {error}") from None
     if not isinstance(fields, dict) or "format" not in fields:
         raise InputError("this is not an h3run record")
-    if fields["format"] != FORMAT:
-        raise InputError(f"the record has format {fields['format']!r}, and this h3run reads {FORMAT}: upgrade it")
+    if fields["format"] not in (1, FORMAT):
+        raise InputError(f"the record has format {fields['format']!r}, and this h3run reads up to {FORMAT}: upgrade it")
+    if fields["format"] == 1:
+        _complete_format_1(fields)
     return validate(Record, fields)
 
 
-def differing_names(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [name for name in {**then, **now} if then.get(name) != now.get(name)]
-
-
-def run_differences(record: Record, request: Request, build: Build) -> list[str]:
-    """Why a finished video is not the one now asked for. Where files are kept, and the machine, make no difference."""
-
-    def settings(request: Request, build: Build) -> dict[str, Any]:
-        return request.timeline | {
-            "first_frame": request.first_frame_sha256,
-            "model": build.weights_sha256,
-            "checkpoint": build.lora_sha256,
-            "patch": build.patch_sha256,
-            "precision": build.precision,
-            "profile": build.profile,
-        }
-
-    return differing_names(settings(record.request, record.build), settings(request, build))
-
-
-def build_differences(then: Build, now: Build) -> list[str]:
-    """Each thing that could make a replay differ, in words."""
-
-    def facts(build: Build) -> dict[str, Any]:
-        ignored = {"weight_files", "pinned", "model_notice", "packages", "device", "placement"}
-        return build.model_dump(exclude=ignored) | build.packages
-
-    before, after = facts(then), facts(now)
-    return [f"{name} was {before.get(name)}, and is now {after.get(name)}" for name in differing_names(before, after)]
+def _complete_format_1(fields: dict[str, Any]) -> None:
+    """Add what format 2 says of each pass and format 1 implies."""
+    with suppress(KeyError, TypeError):  # validation names what is missing
+        plan = fields["plan"]
+        for index, made in enumerate(fields["result"]["passes"]):
+            made["prompt"] = fields["request"]["timeline"]["prompt"]
+            made["frames"] = grid.new_frames(index, plan["passes"], plan["num_frames"])

@@ -66,7 +66,7 @@ def _copies(files: RunFiles, record: Record) -> Finding:
     if not files.record.is_file():
         return "not checked", "there is only the copy inside the video"
     inside = embedded_record(files.video)
-    if inside is None or parse_record(inside) != record.with_video_hash(None):
+    if inside is None or parse_record(inside) != record.with_result(video_sha256=None):
         return "fails", "the copy inside the video is missing, or differs from the one beside it"
     return "holds", "the copies inside and beside the video agree"
 
@@ -102,13 +102,13 @@ def _mask(record: Record) -> Finding:
     timeline = validate(Timeline, record.request.timeline)
     planned, (width, height) = plan(timeline), timeline.size(Defaults())
     positive = [branch for branch in record.routing if branch.branch == "positive"]
-    if len(positive) != planned.passes or mask_hashes(positive, planned) != record.mask_sha256:
+    if len(positive) != planned.passes or mask_hashes(positive, planned.passes) != record.mask_sha256:
         return "fails", "mask_sha256 is not what the probe saw on each pass"
 
     hashes: dict[Layout, str | None] = {}
     rows_of_clause: dict[str, int] = {}
     for index, branch in enumerate(positive):
-        layout, clauses = branch.layout, planned.clauses_of(index)
+        layout, clauses = branch.layout.as_layout(), planned.clauses_of(index)
         expected = replace(
             layout,
             slots=planned.slots_in_pass,

@@ -1,12 +1,14 @@
 """MP4 files. av is imported only when one is read or written, so that everything else runs without it."""
 
 import heapq
+import io
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from fractions import Fraction
+from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,65 +20,86 @@ Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 Sound = NDArray[np.float32]  # [2, samples]
 
 # No B-frames, so that pieces join without being encoded again. A fixed thread count, because the bytes depend on it.
-_H264 = {"crf": "16", "preset": "veryfast", "bf": "0", "threads": "4"}
+_H264 = {"crf": "16", "preset": "veryfast", "bf": "0", "forced-idr": "1", "threads": "4"}
 _STREAMABLE = {"movflags": "+faststart"}
 _BT601 = 6  # what the conversion from RGB uses; players guess otherwise unless told
 _RECORD_TAG = "comment"  # one of the few tags that other tools keep when they remux
 
 
-def write_silent(path: Path, clips: Iterable[Frames], width: int, height: int) -> None:
-    """Each clip is encoded on another thread while the next is being made."""
-    import av
+class Piece(NamedTuple):
+    """Frames of a silent MP4, from its first or its second on, and the sound to go with them."""
 
-    with av.open(str(path), "w", format="mp4") as file, ThreadPoolExecutor(1) as encoder:
-        stream: Any = file.add_stream("libx264", rate=FPS, options=_H264)
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
-        stream.codec_context.colorspace, stream.codec_context.color_range = _BT601, 1
-
-        def encode(clip: Frames) -> None:
-            for pixels in clip:
-                file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
-
-        encoding = encoder.submit(lambda: None)
-        for clip in clips:
-            encoding.result()
-            encoding = encoder.submit(encode, clip)
-        encoding.result()
-        file.mux(stream.encode())
+    mp4: bytes
+    frames: range
+    sound: Sound
 
 
-def join(path: Path, pieces: Iterable[tuple[Path, Sound]], sample_rate: int, record_json: str) -> None:
-    """One MP4 from silent pieces and their sound, with the record inside."""
+class SilentWriter(ExitStack):
+    """Encodes clips on another thread while the next are being made."""
+
+    def __init__(self, target: IO[bytes], width: int, height: int) -> None:
+        import av
+
+        super().__init__()
+        self._file = self.enter_context(av.open(target, "w", format="mp4"))
+        self._stream: Any = self._file.add_stream("libx264", rate=FPS, options=_H264)
+        self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, "yuv420p"
+        self._stream.codec_context.colorspace, self._stream.codec_context.color_range = _BT601, 1
+        self._encoder = self.enter_context(ThreadPoolExecutor(1))
+        self._encoding = self._encoder.submit(lambda: None)
+        self._frames = count()
+
+    def add(self, clip: Frames) -> None:
+        self._encoding.result()
+        self._encoding = self._encoder.submit(self._encode, clip)
+
+    def finish(self) -> None:
+        self._encoding.result()
+        self._file.mux(self._stream.encode())
+        self.close()
+
+    def _encode(self, clip: Frames) -> None:
+        import av
+
+        for pixels in clip:
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            if next(self._frames) == 1:  # a key frame, since a chain leaves out a later pass's first
+                frame.pict_type = av.video.frame.PictureType.I
+            self._file.mux(self._stream.encode(frame))
+
+
+def join(path: Path, pieces: Iterable[Piece], sample_rate: int, record_json: str) -> None:
+    """One MP4, with the record inside. No picture is encoded again."""
     import av
 
     with av.open(str(path), "w", format="mp4", options=_STREAMABLE) as file:
         file.metadata[_RECORD_TAG] = record_json
         video: Any = None
         frames = samples = 0
-        for piece, sound in pieces:
-            with av.open(str(piece)) as source:
+        for piece in pieces:
+            with av.open(io.BytesIO(piece.mp4), "r") as source:
                 if video is None:
                     video = file.add_stream_from_template(source.streams.video[0])
                     audio: Any = file.add_stream("aac", rate=sample_rate, layout="stereo")
-                for packet in source.demux(video=0):
-                    if packet.size:
-                        packet.stream, packet.time_base = video, Fraction(1, FPS)
-                        packet.pts, packet.dts, packet.duration = frames, frames, 1
-                        file.mux(packet)
-                        frames += 1
-            block = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound.clip(-1, 1)), format="fltp", layout="stereo")
+                for packet in islice(source.demux(video=0), piece.frames.start, piece.frames.stop):
+                    packet.stream, packet.time_base = video, Fraction(1, FPS)
+                    packet.pts, packet.dts, packet.duration = frames, frames, 1
+                    file.mux(packet)
+                    frames += 1
+            sound = np.ascontiguousarray(piece.sound.clip(-1, 1))
+            block = av.AudioFrame.from_ndarray(sound, format="fltp", layout="stereo")
             block.sample_rate, block.time_base, block.pts = sample_rate, Fraction(1, sample_rate), samples
             file.mux(audio.encode(block))
             samples += sound.shape[1]
         file.mux(audio.encode())
 
 
-def with_sound_of(path: Path, silent: Path, original: Path) -> None:
+def with_sound_of(path: Path, silent: IO[bytes], original: Path) -> None:
     """One MP4 from a silent one, and another's sound and record."""
     import av
 
     with (
-        _opened(silent) as pictures,
+        av.open(silent, "r") as pictures,
         _opened(original) as sound,
         av.open(str(path), "w", format="mp4", options=_STREAMABLE) as file,
     ):

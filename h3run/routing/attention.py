@@ -1,39 +1,35 @@
 """Attention that obeys a route table: the plain masked path for any table, and a tuned one for Single-Egress."""
 
-from itertools import accumulate, count, pairwise
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from h3run.routing.kernels import KERNELS, MASKED, small_kernel
+from h3run.routing.kernels import FP8_FORM_OF, KERNELS, MASKED, heads_to_fp8, plain_attention, small_kernel
 from h3run.routing.layout import Layout
-from h3run.routing.merge import Reads
+from h3run.routing.merge import MERGES, PLAIN, Reads
 from h3run.routing.patch import Reaches, RouteTable
 
-_TUNED_TABLE = RouteTable(
+TUNED_TABLE = RouteTable(
     static=Reaches(static="all", clause="none", video="all"),
     clause=Reaches(static="all", clause="own", video="own"),
     video=Reaches(static="all", clause="own", video="all"),
 )
 _MASK_ELEMENTS = 2**26  # the plain path builds no more of the mask than this at a time
 
-_handles = count()
-_routes_by_handle: WeakValueDictionary[int, "Routes"] = WeakValueDictionary()
-
-
-def kernel_for(table: RouteTable, dense_kernel: str) -> str:
-    return dense_kernel if table == _TUNED_TABLE else MASKED
+_routes_by_address: WeakValueDictionary[int, "Routes"] = WeakValueDictionary()
 
 
 class Routes:
     """A route table at one layout, with rows in the engine's order. Each block gets it as its `attention_mask`."""
 
-    def __init__(self, layout: Layout, table: RouteTable, device: torch.device) -> None:
+    def __init__(self, layout: Layout, table: RouteTable, device: torch.device, merge: str = PLAIN) -> None:
         self.static_rows, self.dense_rows = layout.static_rows, layout.dense_rows
         self.row_groups = torch.from_numpy(layout.engine_groups()).to(device)
         self.allowed = torch.from_numpy(layout.allowed(table)).to(device)
+        self._merge = MERGES[merge]
 
         rows = [range(*bounds) for bounds in pairwise(accumulate(layout.group_sizes, initial=0))]
         video, clauses = (
@@ -43,47 +39,85 @@ class Routes:
         own_slot = [(video, clauses), (clauses, video), (clauses, clauses)] if clauses else []
         self.own_slot_reads = [Reads(readers, keys, device) for readers, keys in own_slot]
 
-        # A compiled block sees only this number, so it can neither recompile for a layout nor keep an old one.
-        self.handle = torch.tensor([next(_handles)], device="cpu")
-        _routes_by_handle[int(self.handle)] = self
+        # A compiled block sees only this tensor, so it can neither recompile for a layout nor keep an old one.
+        # It is on the device: given one in RAM, the compiler would take the attention's output for unaligned.
+        self.handle = torch.zeros(1, device=device)
+        _routes_by_address[self.handle.data_ptr()] = self
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, kernel: str) -> Tensor:
-        """All are [rows, heads, dim]. Only the masked path has gradients."""
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kernel: str,
+        spare_columns: int = 0,
+        gains: Sequence[Tensor | None] = (None, None, None),
+    ) -> Tensor:
+        """[rows, heads, dim] three times, to [rows, heads · dim + spare_columns]. Only the masked path has gradients.
+
+        The spare columns are left for the next layer to fill. `gains` are those of any norms that made q, k and v.
+        """
+        fp8_inputs = []
+        if kernel in FP8_FORM_OF.values():  # here, where it compiles into the kernels that make q and k
+            rounded, scales = zip(*map(heads_to_fp8, (q, k, v), gains), strict=True)
+            fp8_inputs = [*rounded, *scales]
         if torch.compiler.is_compiling():
-            return _attend_by_handle(q, k, v, self.handle, kernel)
-        return self._masked(q, k, v) if kernel == MASKED else self._tuned(q, k, v, kernel)
+            return _attend_by_handle(q, k, v, fp8_inputs, self.handle, kernel, spare_columns)
+        return self.attend_uncompiled(q, k, v, fp8_inputs, kernel, spare_columns)
 
-    def _masked(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend_uncompiled(
+        self, q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], kernel: str, spare_columns: int
+    ) -> Tensor:
+        wide = _output_like(q, spare_columns)
+        out = wide[:, : q[0].numel()].view(q.shape)
+        if kernel == MASKED:
+            self._masked(out, q, k, v)
+        else:
+            dense = [values[: self.dense_rows] for values in fp8_inputs[:3] or (q, k, v)]
+            self._finish_dense(out, *KERNELS[kernel](*dense, *fp8_inputs[3:]), q, k, v)
+        return wide
+
+    def _masked(self, out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
         key_masks = self.allowed[:, self.row_groups]
         readers = max(1, _MASK_ELEMENTS // len(k))
-        parts = zip(q.split(readers), self.row_groups.split(readers), strict=True)
-        return torch.cat([plain_attention(part, k, v, key_masks[groups]) for part, groups in parts])
+        for first in range(0, len(q), readers):
+            rows = slice(first, first + readers)
+            out[rows] = plain_attention(q[rows], k, v, key_masks[self.row_groups[rows]])
 
-    def _tuned(self, q: Tensor, k: Tensor, v: Tensor, kernel: str) -> Tensor:
-        static, dense = self.static_rows, self.dense_rows
-        dense_out, lse = KERNELS[kernel](q[:dense], k[:dense], v[:dense])
+    def _finish_dense(self, out: Tensor, dense_out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Add all that clauses read, and all that reads them."""
         if not self.own_slot_reads:
-            return dense_out
-        out = q.new_empty(q.shape)
+            out.copy_(dense_out)
+            return
+        static, dense = self.static_rows, self.dense_rows
         out[:static] = dense_out[:static]
         out[dense:], clause_lse = small_kernel(q.device)(q[dense:], k[:static], v[:static])
         lse = torch.cat([lse, clause_lse]).contiguous()
         # The video's rows are nearly all of them, and reach `out` through their merge with no copy of their own.
         for reads, so_far in zip(self.own_slot_reads, (dense_out.contiguous(), out, out), strict=True):
-            reads.merge_into(out, so_far, lse, q, k, v)
-        return out
+            self._merge(reads, out, so_far, lse, q, k, v)
 
 
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1)
+def strided_as_in_a_block(values: Tensor) -> Tensor:
+    """A block's q and k are tensors of their own, but its v is a view into the product that made all three."""
+    fused = values.new_empty(len(values), 3, *values.shape[1:])
+    return fused[:, 2].copy_(values)
+
+
+def _output_like(q: Tensor, spare_columns: int) -> Tensor:
+    rows, heads, dim = q.shape
+    return q.new_empty(rows, heads * dim + spare_columns)
 
 
 @torch.library.custom_op("h3run::attend", mutates_args=())
-def _attend_by_handle(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, kernel: str) -> Tensor:
-    return _routes_by_handle[int(handle)].attend(q, k, v, kernel).contiguous()
+def _attend_by_handle(
+    q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], handle: Tensor, kernel: str, spare_columns: int
+) -> Tensor:
+    return _routes_by_address[handle.data_ptr()].attend_uncompiled(q, k, v, fp8_inputs, kernel, spare_columns)
 
 
 @_attend_by_handle.register_fake
-def _attended_shape(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, kernel: str) -> Tensor:
-    return q.new_empty(q.shape)
+def _attended_shape(
+    q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], handle: Tensor, kernel: str, spare_columns: int
+) -> Tensor:
+    return _output_like(q, spare_columns)

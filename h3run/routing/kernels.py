@@ -2,98 +2,106 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-Kernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+from h3run import internals
+
+Kernel = Callable[..., tuple[Tensor, Tensor]]
 
 MASKED = "masked"  # not a dense kernel: the name of the plain path
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
 _HOPPER = 9
 _FA3_HEAD_DIM = 128
+_INT32_LIMIT = 2**31
 
 
-def choose_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, fp8: bool = False) -> str:
+def exact_kernels(device: torch.device, dtype: torch.dtype, head_dim: int) -> list[str]:
+    """Those that this device should be able to run, the fastest first."""
     if device.type == "cpu":
-        return "cpu-fp8" if fp8 else "cpu"
+        return ["cpu", MASKED]
     if dtype == torch.float32 or head_dim not in (32, 64, 128):
-        return MASKED
-    generation = torch.cuda.get_device_capability(device)[0]
-    if generation == _HOPPER and head_dim == _FA3_HEAD_DIM and has_fa3():
-        return "fa3-fp8" if fp8 else "fa3"
-    return "cudnn" if generation >= _HOPPER else "flash"
+        return [MASKED]
+    if torch.cuda.get_device_capability(device)[0] < _HOPPER:
+        return ["flash", MASKED]
+    if can_run_fa3(device) and head_dim == _FA3_HEAD_DIM and has_fa3():
+        return ["fa3", "cudnn", "flash", MASKED]
+    return ["cudnn", "flash", MASKED]
 
 
-@cache
+def can_run_fa3(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == _HOPPER
+
+
 def has_fa3() -> bool:
-    try:
-        import fa3_fwd_interface  # noqa: F401
-    except (ImportError, OSError):
-        return False
-    return True
+    """Whether it is installed. If it cannot be imported, the check at load says why."""
+    return find_spec("fa3_fwd_interface") is not None
 
 
-def to_fp8(values: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Values scaled to fill FP8's range over `dims`, and the float32 scale that undoes it."""
-    largest = values.abs()
-    for dim in dims:  # one at a time: a single long reduction with few outputs would leave most of a GPU idle
-        largest = largest.amax(dim, keepdim=True)
+def to_fp8(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    """Values scaled so that `largest` fills FP8's range, and the float32 scale that undoes it."""
     scale = largest.float().clamp(min=1e-9) / _FP8_MAX
     return (values.float() / scale).clamp(-_FP8_MAX, _FP8_MAX).to(FP8), scale
 
 
-def _heads_to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
-    return to_fp8(values, (2, 0))
+def heads_to_fp8(values: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With a scale for each head, [1, heads]. If an RMS norm made the values, its `gain` spares a pass over them."""
+    _, heads, dim = values.shape
+    # No channel passes the length of its whole head, which the norm bounds and a rotation keeps. Otherwise one axis
+    # at a time: a single long reduction with few outputs would leave most of a GPU idle.
+    largest = values.abs().amax(2).amax(0) if gain is None else (gain.abs().amax().float() * dim**0.5).repeat(heads)
+    rounded, scale = to_fp8(values, largest[:, None])
+    return rounded, scale.view(1, -1)
 
 
-@cache
-def _compiled_heads_to_fp8() -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    return torch.compile(_heads_to_fp8, dynamic=False)
+def _as_batch(values: Tensor) -> Tensor:
+    """[1, heads, rows, dim]. torch's kernels count offsets in int32, which a long view into q, k and v overflows."""
+    if len(values) * values.stride(0) >= _INT32_LIMIT:
+        values = values.contiguous()
+    return values.transpose(0, 1)[None]
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    with without_cudnn_attention():
+        return scaled_dot_product_attention(_as_batch(q), _as_batch(k), _as_batch(v), mask)[0].transpose(0, 1)
 
 
 def _aten(operator: Callable[..., tuple[Tensor, ...]], *options: object) -> Kernel:
     def kernel(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = operator(*(x.transpose(0, 1)[None] for x in (q, k, v)), *options)[:2]
+        out, lse = operator(_as_batch(q), _as_batch(k), _as_batch(v), *options)[:2]
         return out[0].transpose(0, 1), lse.reshape(q.shape[1], -1).T
 
     return kernel
 
 
-def _fa3(q: Tensor, k: Tensor, v: Tensor, **scales: Tensor) -> tuple[Tensor, Tensor]:
+def _fa3(q: Tensor, k: Tensor, v: Tensor, *scales: Tensor) -> tuple[Tensor, Tensor]:
     from fa3_fwd_interface import flash_attn_func
 
-    out, lse = flash_attn_func(q[None], k[None], v[None], return_attn_probs=True, **scales)
+    named = dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=False))
+    out, lse = flash_attn_func(q[None], k[None], v[None], return_attn_probs=True, **named)
     return out[0], lse[0].T
 
 
-def _fa3_fp8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    quantized, scales = [], {}
-    for name, values in (("q", q), ("k", k), ("v", v)):
-        torch._dynamo.maybe_mark_dynamic(values, 0)
-        values, scale = _compiled_heads_to_fp8()(values)
-        quantized.append(values)
-        scales[f"{name}_descale"] = scale.view(1, -1)
-    return _fa3(*quantized, **scales)
-
-
-def _cpu_fp8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _cpu_fp8(q: Tensor, k: Tensor, v: Tensor, *scales: Tensor) -> tuple[Tensor, Tensor]:
     """FP8's rounding of the inputs without its speed, to try a profile on a small model."""
-    rounded = [(values.float() * scale).to(q.dtype) for values, scale in map(_heads_to_fp8, (q, k, v))]
-    return KERNELS["cpu"](*rounded)
+    return KERNELS["cpu"](*(values.float() * scale.T for values, scale in zip((q, k, v), scales, strict=True)))
 
 
 KERNELS: dict[str, Kernel] = {
-    "cpu": _aten(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu),
-    "cpu-fp8": _cpu_fp8,
-    "flash": _aten(torch.ops.aten._scaled_dot_product_flash_attention),
-    "cudnn": _aten(torch.ops.aten._scaled_dot_product_cudnn_attention, None, True),
+    "cpu": _aten(internals.cpu_attention),
+    "flash": _aten(internals.flash_attention),
+    "cudnn": _aten(internals.cudnn_attention, None, True),
     "fa3": _fa3,
-    "fa3-fp8": _fa3_fp8,
+    # These take q, k and v in FP8, and then the scales of each.
+    "cpu-fp8": _cpu_fp8,
+    "fa3-fp8": _fa3,
 }
+FP8_FORM_OF = {"cpu": "cpu-fp8", "fa3": "fa3-fp8"}
 
 
 def small_kernel(device: torch.device) -> Kernel:
@@ -102,5 +110,5 @@ def small_kernel(device: torch.device) -> Kernel:
 
 
 def without_cudnn_attention() -> AbstractContextManager[object]:
-    """For texts, of which each has another length. A kernel that is called by name is not affected."""
+    """For inputs of which each has another length. A kernel that is called by name is not affected."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

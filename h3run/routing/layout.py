@@ -13,7 +13,6 @@ from h3run.routing.patch import Group, RouteTable, Rules
 from h3run.schedule import grid
 
 VIDEO_TAG, TEXT_TAG, AUDIO_TAG = 0, 1, 2
-SHARE_TOLERANCE = 0.03  # how far the probe lets a group's share of attention be from its share of the readable rows
 AUDIO_CHANNELS = 2
 AUDIO_STEPS_PER_SECOND = 40
 _TIME_PER_FRAME = AUDIO_STEPS_PER_SECOND / grid.FPS
@@ -110,26 +109,33 @@ class Layout:
         tags[slice(*self.vision_rows)] = VIDEO_TAG
         return tags
 
+    def check_clauses(self, rules: Rules) -> None:
+        if self.clause_rows and rules.clause_time == "slot" and self._first_clause_time < self.head_rows:
+            raise InputError(
+                f"the clauses are too short: {self.slots} slots need {math.ceil(self._slot_times[-1] + 1)} tokens in "
+                f"all, so that their times come after the prompt's, and these have {sum(self.clause_rows)}"
+            )
+
     def positions(self, rules: Rules) -> NDArray[np.float64]:
         """[rows, (t, y, x)]"""
-        start = self.text_rows
-        slot_times = _TIME_PER_FRAME * np.array([grid.slot_start(slot) for slot in range(self.slots)])
+        start, slot_times = self.text_rows, self._slot_times
         y, x = self._axis(self.rows_high), self._axis(self.rows_wide)
-
         text_times = np.arange(start, dtype=np.float64)
         if self.clause_rows and rules.clause_time == "slot":
-            first_time = start - slot_times[-1] - 1
-            if first_time < self.head_rows:
-                raise InputError(
-                    f"the clauses are too short: {self.slots} slots need {math.ceil(slot_times[-1] + 1)} tokens in "
-                    f"all, so that their times come after the prompt's, and these have {sum(self.clause_rows)}"
-                )
-            text_times[self.head_rows :] = np.repeat(first_time + slot_times, self.clause_rows)
+            text_times[self.head_rows :] = np.repeat(self._first_clause_time + slot_times, self.clause_rows)
 
         steps = start + np.arange(self.audio_steps)
         parts: list[tuple[ArrayLike, ...]]
         parts = [(text_times, 0, 0), (start, y, x), (steps, 0, x[0]), (steps, 0, x[-1]), (start + slot_times, y, x)]
         return np.concatenate([np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 3) for axes in parts])
+
+    @property
+    def _slot_times(self) -> NDArray[np.float64]:
+        return _TIME_PER_FRAME * np.array([grid.slot_start(slot) for slot in range(self.slots)])
+
+    @property
+    def _first_clause_time(self) -> float:
+        return self.text_rows - self._slot_times[-1] - 1
 
     def _axis(self, rows: int) -> NDArray[np.float64]:
         side = math.sqrt(self.slot_rows)

@@ -1,4 +1,4 @@
-"""`Reads.merge_into` as one launch. Row counts are data, so a new timeline compiles nothing."""
+"""The merge as one launch. Row counts are data, so a new timeline compiles nothing."""
 
 import triton
 import triton.language as tl
@@ -11,12 +11,12 @@ def merge_on_gpu(
     out: Tensor, so_far: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, most_readers: int
 ) -> None:
     _, heads, dim = q.shape
-    if not (all(x.is_contiguous() for x in (out, so_far, lse)) and all(x.stride()[1:] == (dim, 1) for x in (q, k, v))):
+    tensors = out, so_far, q, k, v
+    if not lse.is_contiguous() or any(x.stride()[1:] != (dim, 1) for x in tensors):
         raise ValueError("each row's heads must lie together in memory")
     programs = (heads, triton.cdiv(most_readers, TILE_ROWS), len(bounds))
-    merge_tile[programs](
-        out, so_far, lse, q, k, v, bounds, q.stride(0), k.stride(0), v.stride(0), HEADS=heads, DIM=dim, TILE=TILE_ROWS
-    )
+    strides = [x.stride(0) for x in tensors]
+    merge_tile[programs](out, so_far, lse, q, k, v, bounds, *strides, HEADS=heads, DIM=dim, TILE=TILE_ROWS)
 
 
 @triton.jit
@@ -28,6 +28,8 @@ def merge_tile(
     k: tl.tensor,
     v: tl.tensor,
     bounds: tl.tensor,
+    out_stride: tl.tensor,
+    so_far_stride: tl.tensor,
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
@@ -43,12 +45,12 @@ def merge_tile(
         rows = first + tl.arange(0, TILE)
         is_reader = rows < end
         channels = (head * DIM + tl.arange(0, DIM))[None, :]
-        tile = rows[:, None] * (HEADS * DIM) + channels
         lse_tile = lse + rows * HEADS + head
 
         # An online softmax that starts from the finished attention, as one key of weight 1 at score lse.
         queries = tl.load(q + rows[:, None] * q_stride + channels, mask=is_reader[:, None], other=0.0)
-        total = tl.load(so_far + tile, mask=is_reader[:, None], other=0.0).to(tl.float32)
+        so_far_tile = so_far + rows[:, None] * so_far_stride + channels
+        total = tl.load(so_far_tile, mask=is_reader[:, None], other=0.0).to(tl.float32)
         peak = tl.load(lse_tile, mask=is_reader, other=0.0)
         weight = tl.full([TILE], 1.0, tl.float32)
 
@@ -68,5 +70,6 @@ def merge_tile(
             peak = new_peak
             first_key += TILE
 
-        tl.store(out + tile, (total / weight[:, None]).to(out.dtype.element_ty), mask=is_reader[:, None])
+        out_tile = out + rows[:, None] * out_stride + channels
+        tl.store(out_tile, (total / weight[:, None]).to(out.dtype.element_ty), mask=is_reader[:, None])
         tl.store(lse_tile, peak + tl.log(weight), mask=is_reader)

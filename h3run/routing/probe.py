@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from h3run.errors import RunError
-from h3run.routing.attention import Routes
-from h3run.routing.layout import SHARE_TOLERANCE, Layout
+from h3run.routing.attention import Routes, strided_as_in_a_block
+from h3run.routing.layout import Layout
 from h3run.routing.patch import Rules
 from h3run.routing.processor import RoutedProcessor, refine
 
+_SHARE_TOLERANCE = 0.03  # how far a group's share of attention may be from its share of the readable rows
 _STATIC_NAMES = ("the head", "the first frame", "the audio")
 
 
@@ -20,7 +21,7 @@ class Probed:
     kernels: list[str]
     blocks: int
     refiner: str
-    largest_forbidden_read: float
+    closed_routes: int  # pairs of a reader group and a key group between which nothing at all was read
     largest_share_error: float
 
 
@@ -36,7 +37,7 @@ def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules)
     like = transformer.context_embedder.weight
     heads, dim = transformer.config.num_attention_heads, transformer.config.attention_head_dim
     zeros = like.new_zeros(layout.rows, heads, dim)
-    errors = [_read_errors(processor, routes, layout, rules, zeros) for processor in distinct]
+    watched = [_watch_reads(processor, routes, layout, rules, zeros) for processor in distinct]
 
     refiner = _watch_refiner(transformer, layout, rules)
     if layout.clause_rows and refiner != rules.refiner:
@@ -45,39 +46,39 @@ def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules)
         kernels=[processor.kernel for processor in distinct],
         blocks=len(processors),
         refiner=refiner,
-        largest_forbidden_read=max(forbidden for forbidden, _ in errors),
-        largest_share_error=max(share for _, share in errors),
+        closed_routes=min(closed for closed, _ in watched),
+        largest_share_error=max(share for _, share in watched),
     )
 
 
-def _read_errors(
+def _watch_reads(
     processor: RoutedProcessor, routes: Routes | None, layout: Layout, rules: Rules, zeros: Tensor
-) -> tuple[float, float]:
+) -> tuple[int, float]:
     """With q = k = 0 each row averages the values that it reads, so one-hot values show each group's share."""
     device, groups, width = zeros.device, len(layout.groups), zeros[0].numel()
     readable = torch.from_numpy(layout.allowed(rules.reads) * layout.group_sizes).to(device)
     shares = readable / readable.sum(1, keepdim=True)  # [reader group, key group]
     row_groups = torch.from_numpy(layout.engine_groups()).to(device)
 
-    largest_forbidden = largest_error = 0.0
+    closed, largest_error = 0, 0.0
     for first in range(0, groups, width):
         watched = (first + torch.arange(width, device=device)) % groups  # the key group that each channel shows
-        values = (row_groups[:, None] == watched).to(zeros.dtype).view_as(zeros)
-        seen = processor.attend(zeros, zeros, values, routes).flatten(1).split(layout.group_sizes)
+        values = strided_as_in_a_block((row_groups[:, None] == watched).to(zeros.dtype).view_as(zeros))
+        seen = processor.attend(zeros, zeros, values, routes).split(layout.group_sizes)
         extremes = torch.stack([torch.stack(rows.aminmax(dim=0)) for rows in seen], 1).float()
         expected = shares[:, watched]
         off = (extremes - expected).abs().amax(0)  # [reader group, channel]
         forbidden, error = off.where(expected == 0, 0), (off / expected).where(expected > 0, 0)
-        if len(wrong := (~((forbidden == 0) & (error <= SHARE_TOLERANCE))).nonzero()):
+        if len(wrong := (~((forbidden == 0) & (error <= _SHARE_TOLERANCE))).nonzero()):
             reader, channel = wrong[0].tolist()
             low, high = extremes[:, reader, channel].tolist()
             raise _refusal(
                 f"{_name(layout, reader)} should give {_name(layout, int(watched[channel]))} "
                 f"{expected[reader, channel]:.3%} of its attention, but its rows give {low:.3%} to {high:.3%}"
             )
-        largest_forbidden = max(largest_forbidden, float(forbidden.max()))
+        closed += int((extremes == 0).all(0)[:, : groups - first].sum())
         largest_error = max(largest_error, float(error.max()))
-    return largest_forbidden, largest_error
+    return closed, largest_error
 
 
 def _watch_refiner(transformer: Any, layout: Layout, rules: Rules) -> str:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from h3run.routing.attention import Routes, kernel_for, plain_attention
-from h3run.routing.kernels import MASKED
+from h3run.routing.attention import Routes
+from h3run.routing.kernels import MASKED, plain_attention
 from h3run.routing.patch import Rules
 
 Rotary = tuple[Tensor, Tensor]
@@ -28,11 +28,15 @@ class RoutedProcessor:
         q, k = attn.norm_q(q), attn.norm_k(k)
         if rotary_emb is not None:
             q, k = _rotate(q, *rotary_emb), _rotate(k, *rotary_emb)
-        return attn.to_out[0](self.attend(q, k, v, attention_mask).flatten(1))[None]
+        spare_columns = getattr(attn.to_out[0], "spare_columns", 0)
+        gains = attn.norm_q.weight, attn.norm_k.weight, None
+        return attn.to_out[0](self.attend(q, k, v, attention_mask, spare_columns, gains))[None]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, routes: Routes | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, routes: Routes | None, *options: Any) -> Tensor:
         """The refiner's blocks have no routes: they are kept apart by what they are given."""
-        return plain_attention(q, k, v) if routes is None else routes.attend(q, k, v, self.kernel)
+        if routes is None:
+            return plain_attention(q, k, v).flatten(1)
+        return routes.attend(q, k, v, self.kernel, *options)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -44,11 +48,11 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + partners * torch.where(channels < half, -sin, sin)
 
 
-def apply_patch(transformer: Any, rules: Rules, dense_kernels: Sequence[str]) -> None:
-    """`dense_kernels` names, for each block, the kernel to use if the route table allows one."""
+def apply_patch(transformer: Any, kernels: Sequence[str]) -> None:
+    """`kernels` names each block's."""
     processors = dict.fromkeys(transformer.attn_processors, RoutedProcessor(MASKED))
-    for index, kernel in enumerate(dense_kernels):
-        processors[f"transformer_blocks.{index}.attn.processor"] = RoutedProcessor(kernel_for(rules.reads, kernel))
+    for index, kernel in enumerate(kernels):
+        processors[f"transformer_blocks.{index}.attn.processor"] = RoutedProcessor(kernel)
     transformer.set_attn_processor(processors)
 
 

@@ -1,1 +1,1 @@
-"""From a plan to a video: conditioning, denoising, decoding and chaining."""
+"""From a plan to a video: one pass, the store of passes, chains and batches."""

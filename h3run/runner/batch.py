@@ -1,20 +1,19 @@
 """Many runs on one load of the model, shared among the processes of torchrun or accelerate if there are several."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from itertools import groupby, islice, takewhile
 from pathlib import Path
-
-from torch import distributed
+from threading import Event
 
 from h3run.errors import H3RunError
-from h3run.record.outputs import RunFiles
+from h3run.model.embedder import PASSES_IN_A_SWEEP
+from h3run.model.processes import Processes
+from h3run.progress import stop_if
+from h3run.record.outputs import RunFiles, Saving
 from h3run.runner.job import Job
-from h3run.runner.launch import process_count
 from h3run.runner.runner import Run, Runner
-
-_LONGEST_WAIT = timedelta(days=30)  # for the slowest process's share
 
 
 @dataclass(frozen=True)
@@ -26,47 +25,38 @@ class Task:
 
 def run_batch(
     tasks: Sequence[Task],
-    overwrite: bool = False,
-    save_latents: bool = False,
+    saving: Saving,
     after_each: Callable[[Run], Run] = lambda run: run,
+    cancel: Event | None = None,
 ) -> list[Run]:
     """Checks every task before any is run. A failure does not stop the rest. Every process gets all the results."""
-    finished = [task.runner.check(task.job, task.video, overwrite, save_latents) for task in tasks]
-
-    with _process_group() as (rank, processes):
-        share = range(rank, len(tasks), processes)
+    is_finished = [task.runner.check(task.job, task.video, saving) for task in tasks]
+    processes, runs, loaded = Processes.launched(), {}, None
+    share = processes.share(len(tasks))
+    waiting = deque(tasks[index] for index in share if not is_finished[index])
+    with processes.connected():
         for index in share:
-            if not finished[index]:
-                tasks[index].runner.pipeline.upcoming.append(tasks[index].job)
-        runs: dict[int, Run] = {}
-        loaded = None
-        for index in share:
+            stop_if(cancel)
             task = tasks[index]
-            if not finished[index]:
-                task.runner.pipeline.upcoming.popleft()
+            if is_finished[index]:
+                runs[index] = after_each(Run("skipped", task.video, RunFiles(task.video).record))
+                continue
             if loaded and loaded is not task.runner:
-                loaded.pipeline.unload()
+                loaded.unload()
             loaded = task.runner
             try:
-                run = task.runner.run(task.job, task.video, overwrite, save_latents)
+                run = task.runner.run(task.job, task.video, saving, _following(waiting), cancel=cancel)
             except (H3RunError, OSError) as error:
                 run = Run("failed", task.video, RunFiles(task.video).failure, str(error))
+            waiting.popleft()
             runs[index] = after_each(run)
-        if processes > 1:
-            shares: list[dict[int, Run]] = [{}] * processes
-            distributed.all_gather_object(shares, runs)
-            runs = {index: run for made in shares for index, run in made.items()}
+        # All wait for all, because a launcher stops the rest when one exits badly.
+        runs = {index: run for made in processes.gather(runs) for index, run in made.items()}
     return [runs[index] for index in range(len(tasks))]
 
 
-@contextmanager
-def _process_group() -> Iterator[tuple[int, int]]:
-    """Only results cross between processes. They all wait, because a launcher stops the rest when one exits badly."""
-    if process_count() == 1:
-        yield 0, 1
-        return
-    distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
-    try:
-        yield distributed.get_rank(), distributed.get_world_size()
-    finally:
-        distributed.destroy_process_group()
+def _following(waiting: deque[Task]) -> list[Job]:
+    """The next jobs on the first one's runner. Those that differ only in their seed share a plan, and count as one."""
+    same_runner = takewhile(lambda task: task.runner is waiting[0].runner, waiting)
+    by_plan = groupby(same_runner, lambda task: id(task.job.plan))
+    return [next(seeds).job for _, seeds in islice(by_plan, 1, PASSES_IN_A_SWEEP)]

@@ -1,57 +1,67 @@
-"""Make a job's passes, each from the last frame of the one before."""
+"""A video's passes, each from the last frame of the one before."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from h3run.files import whole_file
-from h3run.progress import Progress
-from h3run.record.record import PassResult
-from h3run.record.video import Frames, write_silent
+import torch
+from PIL import Image
+
+from h3run.model.model import Model
+from h3run.progress import Progress, log
+from h3run.record.video import SilentWriter
 from h3run.runner.job import Job
-from h3run.runner.passes import FinishedPass, PassStore, arrays_sha256
-from h3run.runner.pipeline import Pipeline
-from h3run.runner.pixels import decode_audio, decode_video
+from h3run.runner.one_pass import load_for, make_pass
+from h3run.runner.request import PassRequest, request_of
+from h3run.runner.sampling import sigmas_of
 from h3run.runner.stopwatch import Stopwatch
-from h3run.schedule import grid
+from h3run.runner.store import PassStore, StoredPass
 
 
-def make_passes(pipeline: Pipeline, job: Job, store: PassStore, watch: Stopwatch, progress: Progress) -> None:
-    for index in range(len(store.finished), job.plan.passes):
-        if job.plan.passes > 1:
-            progress("passes", index, job.plan.passes)
-        _make_pass(pipeline, job, index, store, watch, progress)
-    if job.plan.passes > 1:
-        progress("passes", job.plan.passes, job.plan.passes)
+@dataclass(frozen=True)
+class Chain:
+    model: Model
+    store: PassStore
+    progress: Progress
+    upcoming: Sequence[PassRequest] = ()
 
+    def passes(self, job: Job) -> Iterator[StoredPass]:
+        """Each is taken from the store, or else made and put there."""
+        image, count = job.first_frame, job.plan.passes
+        sigmas = sigmas_of(self.model.description.folder, job.steps)
+        for index in range(count):
+            if count > 1:
+                self.progress("passes", index, count)
+            request = request_of(job, index, image, sigmas)
+            stored = self._find(request) or self._make_with_a_second_try(request)
+            yield stored
+            image = Image.fromarray(stored.array("last_frame"))
+        if count > 1:
+            self.progress("passes", count, count)
 
-def _make_pass(
-    pipeline: Pipeline, job: Job, index: int, store: PassStore, watch: Stopwatch, progress: Progress
-) -> None:
-    watch.seconds.clear()
-    denoised = pipeline.denoise(job, index, store.last_frame() if index else job.first_frame, watch, progress)
-    models = pipeline.engine(progress).models
-    arrays = {name: latents.cpu().numpy() for name, latents in denoised.latents._asdict().items()}
-    # A later pass's first frame repeats the one that it started from.
-    first, end = int(index > 0), job.plan.num_frames - index * grid.PASS_STRIDE
+    def _find(self, request: PassRequest) -> StoredPass | None:
+        return self.store.find(request, self.model.kernels.names())
 
-    def new_frames() -> Iterator[Frames]:
-        done = 0
-        progress("decode", done, job.plan.pass_frames)
-        for clip in decode_video(models.vae, denoised.latents.video):
-            yield clip[max(first - done, 0) : max(end - done, 0)]
-            done += len(clip)
-            arrays["last_frame"] = clip[-1]
-            progress("decode", done, job.plan.pass_frames)
+    def _make_with_a_second_try(self, request: PassRequest) -> StoredPass:
+        with self.model.hardware.running():
+            try:
+                return self._make(request)
+            except torch.OutOfMemoryError:
+                if not self.model.stream_more():
+                    raise
+            # Outside the handler, whose traceback holds on to the failed pass's tensors.
+            log.warning("out of GPU memory, so the pass starts again with more blocks streamed")
+            return self._make(request)
 
-    with pipeline.hardware.running(), watch.stage("decode"), whole_file(store.piece(index)) as piece:
-        write_silent(piece, new_frames(), *job.first_frame.size)
-        arrays["sound"] = decode_audio(models.audio_vae, denoised.latents.audio)
-
-    digest = arrays_sha256(arrays["video"], arrays["audio"])
-    finished = FinishedPass(
-        result=PassResult(seed=denoised.seed, latents_sha256=digest, evaluations=denoised.evaluations),
-        routing=denoised.routing,
-        seconds=watch.seconds,
-        sample_rate=models.audio_vae.config.sampling_rate,
-        placement=str(models.placement),
-    )
-    store.add(finished, arrays)
+    def _make(self, request: PassRequest) -> StoredPass:
+        watch = Stopwatch(self.model.hardware)
+        with watch.stage("load"):
+            load_for(self.model, request, self.upcoming, self.progress)
+        if found := self._find(request):  # loading may have given up a kernel, as it did for an earlier run
+            return found
+        with SilentWriter(mp4 := io.BytesIO(), *request.image.size) as writer:
+            made = make_pass(self.model, request, self.progress, self.upcoming, writer.add)
+            with watch.stage("encode_video"):
+                writer.finish()
+        notes = made.notes.model_copy(update={"seconds": made.notes.seconds | watch.seconds})
+        return self.store.add(request, replace(made, notes=notes), mp4.getvalue())

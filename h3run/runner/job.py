@@ -56,9 +56,9 @@ def prepare(source: TimelineSource, defaults: Defaults, strict: bool = False, **
     with errors_in_timeline(source):
         planned = plan(timeline, strict=strict)
         if timeline.prompt is None:
-            raise InputError('a prompt is needed: add "prompt" to the timeline, or give --scene-prompt')
+            raise InputError('a prompt is needed: add "prompt" to the timeline, or give `prompt`')
         if timeline.first_frame is None:
-            raise InputError('a first frame is needed: add "first_frame" to the timeline, or give --first-frame')
+            raise InputError('a first frame is needed: add "first_frame" to the timeline, or give `first_frame`')
         _check_size(planned, width, height)
         image = load_first_frame(timeline.first_frame, (width, height))
         notes = first_frame_notes(timeline.first_frame, (width, height))

@@ -2,10 +2,21 @@
 
 import hashlib
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from h3run.model.sequence import Latents
+from h3run.routing.layout import AUDIO_CHANNELS, Layout
+
+
+def initial_noise(seed: int, layout: Layout, config: Any, device: torch.device) -> Latents:
+    """Video and audio each start a fresh stream from the same seed."""
+    video = (1, config.in_channels, layout.slots, 2 * layout.rows_high, 2 * layout.rows_wide)
+    audio = (AUDIO_CHANNELS, config.audio_in_channels, layout.audio_steps)
+    return Latents(*(upstream_noise(seed, shape).to(device) for shape in (video, audio)))
 
 
 def upstream_noise(seed: int, shape: tuple[int, ...]) -> Tensor:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from h3run.errors import InputError
-from h3run.record.outputs import RunFiles, pixels_sha256, video_paths
-from h3run.record.record import build_differences, differing_names
+from h3run.record.differences import build_differences, differing_names, kernel_differences
+from h3run.record.outputs import RunFiles, Saving, pixels_sha256, video_paths
 from h3run.routing.patch import Patch
 from h3run.runner.job import prepare
 from h3run.runner.runner import Run, Runner
@@ -36,9 +36,9 @@ def replay(
     request, then = record.request, record.build
     [path] = video_paths([files.video], [], out)
     if RunFiles(path.resolve()).record == RunFiles(files.video.resolve()).record:
-        raise InputError("a replay cannot replace its original: choose another --out")
+        raise InputError("a replay cannot replace its original: choose another `out`")
     if first_frame is None and not files.first_frame.is_file():
-        raise InputError(f"{files.first_frame} is missing. Put it back, or give the original image with --first-frame")
+        raise InputError(f"{files.first_frame} is missing. Put it back, or give the original image as `first_frame`")
     job = prepare(request.timeline, Defaults(), first_frame=first_frame or files.first_frame)
     if pixels_sha256(job.first_frame) != request.first_frame_sha256:
         raise InputError(f"{job.timeline.first_frame} is not the first frame that {files.video.name} was made from")
@@ -54,15 +54,18 @@ def replay(
     runner = Runner(**recorded | {name: value for name, value in runner_options.items() if value is not None})
     now = runner.build
     changed = differing_names(then.weight_files, now.weight_files)
-    changed += ["the LoRA"] * (then.lora_sha256 != now.lora_sha256)
+    if then.lora_sha256 != now.lora_sha256:
+        changed.append("the LoRA")
     if changed and not allow_different_weights:
         raise InputError(
             f"the weights are not those of the record: {', '.join(changed[:5])} differ. "
-            "Point --model and --checkpoint at the originals, or give --allow-different-weights"
+            "Point `model` and `checkpoint` at the originals, or give `allow_different_weights`"
         )
 
-    run = runner.run(job, path, overwrite, save_latents)
+    run = runner.run(job, path, Saving(overwrite, save_latents))
     again = run.read_record()
-    differences = build_differences(then, again.build)
-    differences += ["this build turns the timeline into other clauses"] * (again.clauses != record.clauses)
-    return Replay(run, again.result.passes == record.result.passes, differences)
+    differences = build_differences(then, again.build) + kernel_differences(record, again)
+    if again.clauses != record.clauses:
+        differences.append("this build turns the timeline into other clauses")
+    latents, latents_again = ([made.latents_sha256 for made in it.result.passes] for it in (record, again))
+    return Replay(run, latents == latents_again, differences)

@@ -1,24 +1,60 @@
 """The denoising loop."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from diffusers import MiniMaxH3Scheduler
 from torch import Tensor
 
-from h3run.errors import RunError
 from h3run.loader.folder import CONFIG_FILES, read_json
+from h3run.model.model import Model
+from h3run.model.modulation import embed_times, timesteps
+from h3run.model.sequence import Branch, Latents
+from h3run.model.vaes import require_finite
 from h3run.progress import Progress
-from h3run.runner.sequence import Latents
 
 Velocity = Callable[[Latents, int], Latents]
 
 
-def sigmas(model_folder: Path, scheduler: str, steps: int) -> Tensor:
-    """From 1 down to 0: one more than the steps."""
-    schedule = MiniMaxH3Scheduler.from_config(read_json(model_folder / scheduler / CONFIG_FILES[scheduler]))
-    schedule.set_timesteps(steps + 1)
-    return schedule.sigmas
+class Sigmas(NamedTuple):
+    """Each goes from 1 down to 0, and has one more than the steps."""
+
+    video: tuple[float, ...]
+    audio: tuple[float, ...]
+
+    @property
+    def steps(self) -> int:
+        return len(self.video) - 1
+
+
+def sigmas_of(model_folder: Path, steps: int) -> Sigmas:
+    def schedule(name: str) -> tuple[float, ...]:
+        scheduler = MiniMaxH3Scheduler.from_config(read_json(model_folder / name / CONFIG_FILES[name]))
+        scheduler.set_timesteps(steps + 1)
+        return tuple(scheduler.sigmas.tolist())
+
+    return Sigmas(schedule("scheduler"), schedule("audio_scheduler"))
+
+
+def velocity_of(
+    model: Model, branches: Sequence[Branch], sigmas: Sigmas, guidance: float, progress: Progress
+) -> Velocity:
+    """The model as the sampler sees it. A second branch is the negative one."""
+    transformer, device = model.transformer, model.hardware.device
+    times = timesteps(*torch.tensor(sigmas)[:, :-1]).to(device)
+    tables, embedded_times = model.modulation.tables(times, progress), embed_times(transformer.module, times)
+
+    def velocity(latents: Latents, step: int) -> Latents:
+        step_tables = tables[step].to(device)
+        positive, *negative = (
+            branch.velocity(latents, transformer.blocks, step_tables, embedded_times[step]) for branch in branches
+        )
+        return Latents(*map(partial(guided, scale=guidance), positive, *negative)) if negative else positive
+
+    return velocity
 
 
 def guided(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
@@ -28,13 +64,12 @@ def guided(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
 def denoise(
     velocity: Velocity,
     latents: Latents,
-    video_sigmas: Tensor,
-    audio_sigmas: Tensor,
+    sigmas: Sigmas,
     evaluated_steps: Sequence[int],
     progress: Progress,
 ) -> Latents:
     """Euler steps for video and audio together. A velocity carries on through any steps that are not evaluated."""
-    steps = len(video_sigmas) - 1
+    steps, (video_sigmas, audio_sigmas) = sigmas.steps, torch.tensor(sigmas)
     progress("denoise", 0, len(evaluated_steps))
     for done, (step, until) in enumerate(zip(evaluated_steps, [*evaluated_steps[1:], steps], strict=True), 1):
         moving = velocity(latents, step)
@@ -46,8 +81,3 @@ def denoise(
             require_finite(values, f"{name} latents at step {step + 1} of {steps}")
         progress("denoise", done, len(evaluated_steps))
     return latents
-
-
-def require_finite(values: Tensor, what: str) -> None:
-    if not values.isfinite().all():
-        raise RunError(f"the {what} are not finite. Check cfg_scale and the weights, and try --profile exact")

@@ -1,7 +1,5 @@
-"""Seconds for each stage, and peak memory."""
+"""Seconds for each stage, and the peak of GPU memory."""
 
-import resource
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from h3run.loader.hardware import Hardware
+from h3run.model.hardware import Hardware
 
 
 class Stopwatch:
@@ -30,8 +28,3 @@ class Stopwatch:
     @property
     def peak_gpu_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated(self._hardware.device) if self._hardware.is_cuda else None
-
-    @property
-    def peak_ram_bytes(self) -> int:
-        """Since the process began."""
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -62,7 +62,7 @@ def convert(path: Path, unit: Unit | None = None, fps: float | None = None) -> C
             conversion = Conversion(name, read_spreadsheet(content, unit))
         elif name == "segment list":
             if unit is None:
-                raise InputError("start and end could count seconds, frames or slots: say which with --unit")
+                raise InputError("start and end could count seconds, frames or slots: say which with `unit`")
             conversion = Conversion(name, {"unit": unit, "segments": content})
         else:
             readers: dict[str, Callable[[Any], Conversion]] = {"T8": _t8, "LightX2V": _lightx2v, "ABot": _abot}
@@ -70,9 +70,9 @@ def convert(path: Path, unit: Unit | None = None, fps: float | None = None) -> C
         fields = conversion.fields
         for option, told in (("unit", unit), ("fps", fps)):
             if told is not None and fields.setdefault(option, told) != told:
-                raise InputError(f"--{option} is {told}, but the file's own {option} is {fields[option]}")
+                raise InputError(f"`{option}` is {told}, but the file's own {option} is {fields[option]}")
         if name == "ABot" and fields.get("fps") is None:
-            raise InputError("the file does not give its frame rate: say it with --fps (ABot records at 30)")
+            raise InputError("the file does not give its frame rate: say it with `fps` (ABot records at 30)")
         conversion.fields = validate(Timeline, fields).model_dump(mode="json", exclude_unset=True)
     return conversion
 

@@ -39,7 +39,8 @@ def asked(slot: Slot, by_frame: bool = False) -> str:
         return ",".join(keys or "-" for keys in slot.raw)
     if slot.source == "gap":
         return "(idle)"
-    return (slot.pooled or "stop") + " (held)" * (slot.source == "held")
+    keys = slot.pooled or "stop"
+    return f"{keys} (held)" if slot.source == "held" else keys
 
 
 def told(slot: Slot) -> str:
@@ -57,7 +58,9 @@ def describe_losses(plan: Plan, every: bool = False) -> list[str]:
         described = [(loss in slot.losses and describe(slot), slot) for slot in slots]
         runs = [(words, [slot for _, slot in run]) for words, run in groupby(described, key=itemgetter(0)) if words]
         for words, run in runs if every else runs[:_EXAMPLES_OF_A_LOSS]:
-            place = f"slot{'s' * (len(run) > 1)} {slot_names(plan, run)} at {run[0].frames[0] / grid.FPS:.2f} s"
+            place = (
+                f"{'slots' if len(run) > 1 else 'slot'} {slot_names(plan, run)} at {run[0].frames[0] / grid.FPS:.2f} s"
+            )
             lines.append(f"{loss}: {place}: {words}.")
         if not every and len(runs) > _EXAMPLES_OF_A_LOSS:
             lines.append(f"{loss}: and {len(runs) - _EXAMPLES_OF_A_LOSS} more; `h3run plan --slots` lists them.")
@@ -86,7 +89,7 @@ def _duration(slot: Slot) -> str:
 
 def _shift(slot: Slot) -> str:
     frames = slot.shift_frames or 0
-    amount = f"{abs(frames)} frame{'s' * (abs(frames) > 1)} {'later' if frames > 0 else 'earlier'}"
+    amount = f"{abs(frames)} {'frames' if abs(frames) > 1 else 'frame'} {'later' if frames > 0 else 'earlier'}"
     return f"the change to {slot.pooled or 'no keys'} comes {amount} than asked"
 
 

@@ -34,7 +34,7 @@ def first_frame_notes(path: Path, size: Size) -> list[str]:
     with _opened(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         width, height = image.size[::-1] if turned else image.size
-        notes = ["Any transparent parts of the first frame are shown on white."] * image.has_transparency_data
+        notes = ["Any transparent parts of the first frame are shown on white."] if image.has_transparency_data else []
     covering = _covering((width, height), size)
     removed = 1 - size[0] * size[1] / (covering[0] * covering[1])
     if removed >= _CROP_WORTH_A_NOTE:

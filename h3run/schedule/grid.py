@@ -52,3 +52,9 @@ def frame_around(seconds: float) -> int:
 
 def passes_for(frames: int) -> int:
     return max(1, math.ceil((frames - 1) / PASS_STRIDE))
+
+
+def new_frames(pass_index: int, passes: int, video_frames: int) -> tuple[int, int]:
+    """The video's frames that come from a pass, end excluded. A later pass's first only repeats the one before it."""
+    first = PASS_STRIDE * pass_index + 1 if pass_index else 0
+    return first, video_frames if pass_index == passes - 1 else PASS_STRIDE * (pass_index + 1) + 1

@@ -52,7 +52,8 @@ def plot_plan(plan: Plan, path: Path) -> None:
     axes.tick_params(axis="y", length=0)
     legend = {"asked": _ASKED, "held over": _HELD, "told to the model": _TOLD, "cancelled or ignored": _LOST}
     handles = [Patch(color=colour, label=label) for label, colour in legend.items()]
-    handles += [Patch(facecolor="none", edgecolor=_HELD, hatch="//", label="padding")] * bool(plan.padding_frames)
+    if plan.padding_frames:
+        handles.append(Patch(facecolor="none", edgecolor=_HELD, hatch="//", label="padding"))
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     with whole_file(path) as scratch:
         figure.savefig(scratch, format=path.suffix.lower()[1:])

@@ -1,7 +1,7 @@
 """The model's parts built empty from their configs, and checked against the tensors that will fill them."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import torch
@@ -12,13 +12,15 @@ from transformers import Qwen3VLConfig, Qwen3VLModel
 
 from h3run.errors import InputError
 from h3run.loader.folder import TEXT_LAYERS, WEIGHTED, read_json
-from h3run.loader.hardware import Hardware
-from h3run.loader.lora import Lora
-from h3run.loader.placement import Footprint
-from h3run.loader.profiles import Profile
-from h3run.loader.projection import padded_rank
-from h3run.loader.shards import Shards, TensorSource, check_fit, shapes_of
 from h3run.loader.weights import Weights
+from h3run.model.hardware import TORCH_LOCK, Hardware
+from h3run.model.lora import Lora
+from h3run.model.modulation import TABLE_LINES
+from h3run.model.placement import Footprint
+from h3run.model.projection import padded_rank
+from h3run.model.shards import READ_AHEAD_BYTES, Shards
+from h3run.model.tensors import TensorSource, check_fit, shapes_of
+from h3run.model.vaes import decoder_dtype
 
 LORA = "lora"
 TEXT_LAYER_PREFIX = "model.language_model.layers.{}."
@@ -40,7 +42,7 @@ class Blueprint:
         configs = {part: read_json(folder / part / "config.json") for part in WEIGHTED}
         text_config = Qwen3VLConfig.from_dict(configs["text_encoder"])
         text_config.text_config.num_hidden_layers = 1
-        with init_empty_weights(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with TORCH_LOCK, init_empty_weights(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             self.transformer = MiniMaxH3Transformer3DModel.from_config(configs["transformer"])
             self.vae = AutoencoderKLMiniMaxH3.from_config(configs["vae"])
             self.audio_vae = AutoencoderKLMiniMaxH3Audio.from_config(configs["audio_vae"])
@@ -64,9 +66,8 @@ class Blueprint:
             raise InputError(f"the transformer's tensor {min(unused)} has no place in the model that its config gives")
         return Lora(sources[LORA], self.transformer) if LORA in sources else None
 
-    def footprint(self, hardware: Hardware, profile: Profile, lora: Lora | None) -> Footprint:
+    def footprint(self, hardware: Hardware, fp8_blocks: Container[int], lora: Lora | None) -> Footprint:
         config, size = self.transformer.config, hardware.dtype.itemsize
-        fp8_blocks = profile.fp8_blocks(config.num_layers)
         inner = config.num_attention_heads * config.attention_head_dim
         block = self.transformer.transformer_blocks[0]
         rank = padded_rank(lora.rank) if lora else 0
@@ -75,13 +76,18 @@ class Blueprint:
         blocks = [matrices * (1 if index in fp8_blocks else size) + lora_down for index in range(config.num_layers)]
 
         ends = _count(self.transformer) - _count(self.transformer.transformer_blocks)
-        full_precision = _count(self.vae) - _count(self.vae.decoder) + _count(self.audio_vae)
+        decoder = _count(self.vae.decoder.transformer_blocks)
+        full_precision = _count(self.vae) - decoder + _count(self.audio_vae)
         widest = 4 * config.hidden_size + max(8 * inner, 4 * config.ffn_dim)
         return Footprint(
             blocks=blocks,
-            others=(ends + _count(self.vae.decoder)) * size + full_precision * torch.float32.itemsize,
+            decoder=decoder * decoder_dtype(hardware).itemsize,
+            others=ends * size + full_precision * torch.float32.itemsize,
+            # Its vocabulary is never loaded, and stands for the activations: of the text encoder, or of decoding.
             least_working=_count(self.text_encoder) * size,
             working_per_row=int(widest * size * _HEADROOM),
+            reading=min(READ_AHEAD_BYTES, sum(blocks)),
+            table=config.num_layers * TABLE_LINES * 6 * config.hidden_size * size,
         )
 
 

@@ -6,6 +6,7 @@ from h3run.errors import InputError
 from h3run.resources import read_config
 
 DEFAULT_PROFILE = "exact"
+_STEPS_OF_THE_STRIDES = 50
 
 
 class Stride(BaseModel, frozen=True):
@@ -24,8 +25,11 @@ class Profile(BaseModel, frozen=True):
         return range(ends, blocks - ends) if self.fp8 else range(0)
 
     def evaluated_steps(self, steps: int) -> list[int]:
+        """With fewer steps the strides shrink, so that none crosses more of the schedule than it does with 50."""
+
         def stride(step: int) -> int:
-            return next(stride.every for stride in self.evaluate if step / steps < stride.until)
+            every = next(stride.every for stride in self.evaluate if step / steps < stride.until)
+            return max(1, every * min(steps, _STEPS_OF_THE_STRIDES) // _STEPS_OF_THE_STRIDES)
 
         return [step for step in range(steps) if step % stride(step) == 0]
 

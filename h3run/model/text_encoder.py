@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from h3run.loader.blueprint import TEXT_LAYER_PREFIX
 from h3run.loader.folder import TEXT_LAYERS
-from h3run.loader.hardware import Hardware
-from h3run.loader.shards import TensorSource, fill
+from h3run.model.blueprint import TEXT_LAYER_PREFIX
+from h3run.model.hardware import Hardware
+from h3run.model.tensors import Filler, TensorSource, empty
 from h3run.progress import Progress
+from h3run.routing.kernels import without_cudnn_attention
 
 _VOCABULARY = "model.language_model.embed_tokens.weight"
 
@@ -54,34 +55,31 @@ class _Text:
 
 class TextEncoder:
     def __init__(self, empty_model: Any, source: TensorSource, hardware: Hardware) -> None:
-        self._model, self._source, self._hardware = empty_model, source, hardware
+        self._model, self._filler = empty_model, Filler(source, hardware.device, hardware.dtype)
+        self.device = hardware.device
         self._layer = empty_model.language_model.layers[0]
         empty_model.language_model.layers[0] = _Entrance()
 
     def encode(self, inputs: Sequence[Mapping[str, Tensor]], progress: Progress) -> list[Tensor]:
         """Each text's hidden state, [tokens, dim]. Texts are never batched: padding would change their results."""
-        device, dtype = self._hardware.device, self._hardware.dtype
         progress("encode text", 0, TEXT_LAYERS)
-        ids = torch.cat([text["input_ids"][0] for text in inputs]).unique()
-        words = _Words(ids.to(device), self._source.read_rows(_VOCABULARY, ids, dtype, device))
-        self._model.language_model.embed_tokens = words
-        try:
-            fill(self._model, self._source, device, dtype, "model.")
-            texts = [_Text(self._model, {name: value.to(device) for name, value in text.items()}) for text in inputs]
-        finally:
-            _empty(self._model)
-        for index in range(TEXT_LAYERS):
-            try:
-                fill(self._layer, self._source, device, dtype, TEXT_LAYER_PREFIX.format(index))
+        prefixes = [TEXT_LAYER_PREFIX.format(index) for index in range(TEXT_LAYERS)]
+        with without_cudnn_attention():
+            texts = self._enter(inputs)
+            for index, layer in enumerate(self._filler.each_in_turn(self._layer, prefixes)):
                 for text in texts:
-                    text.pass_through(self._layer, index)
-            finally:
-                _empty(self._layer)
-            progress("encode text", index + 1, TEXT_LAYERS)
+                    text.pass_through(layer, index)
+                progress("encode text", index + 1, TEXT_LAYERS)
         return [text.hidden[0] for text in texts]
 
-
-def _empty(module: nn.Module) -> None:
-    """Drop the weights, and keep the computed buffers."""
-    empty = {name: torch.empty_like(tensor, device="meta") for name, tensor in module.state_dict().items()}
-    module.load_state_dict(empty, assign=True)
+    def _enter(self, inputs: Sequence[Mapping[str, Tensor]]) -> list[_Text]:
+        """Through the vocabulary and the vision tower, up to the first layer."""
+        filler, device = self._filler, self.device
+        ids = torch.cat([text["input_ids"][0] for text in inputs]).unique()
+        words = _Words(ids.to(device), filler.source.read_rows(_VOCABULARY, ids, filler.dtype, device))
+        self._model.language_model.embed_tokens = words
+        try:
+            filler.fill(self._model, "model.")
+            return [_Text(self._model, {name: value.to(device) for name, value in text.items()}) for text in inputs]
+        finally:
+            empty(self._model)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from h3run.errors import InputError
-from h3run.loader.shards import TensorSource
+from h3run.model.tensors import TensorSource
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Lora:
             if len(down) != 2 or (down[1], up) != (inputs, (outputs, down[0])):
                 raise InputError(
                     f"the LoRA's {names[0]} {down} and {names[1]} {up} do not fit this model's layer of {inputs} "
-                    f"inputs and {outputs} outputs. Give the model's own LoRA with --checkpoint, or none"
+                    f"inputs and {outputs} outputs. Give the model's own LoRA as `checkpoint`, or none"
                 )
             self._layers[ours] = theirs
             self.rank = max(self.rank, down[0])
@@ -53,7 +53,7 @@ class Lora:
         if layer not in self._layers:
             return None
         names = tensor_names(self._layers[layer])
-        tensors = self._source.read(dict.fromkeys(names, dtype), device)
+        tensors = next(self._source.read([dict.fromkeys(names, dtype)], device))
         down, up = (tensors[name] for name in names)
         if layer.endswith("to_qkv"):
             # Upstream's rows are [heads, (q, k, v), dim]; ours are [(q, k, v), heads, dim].

@@ -1,21 +1,27 @@
 """The device, the precision that it runs in, and the memory that is free."""
 
+import gc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from threading import RLock
 
-import psutil
 import torch
 
+from h3run import internals
 from h3run.errors import InputError
-from h3run.loader.profiles import Profile
+from h3run.model.placement import Memory
+from h3run.model.processes import Processes
+from h3run.model.profiles import Profile
+from h3run.model.ram import free_ram_bytes
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _LEAST_FOR_BF16 = (8, 0)
 _LEAST_FOR_FP8 = (8, 9)
-_CGROUP = Path("/sys/fs/cgroup")
+
+TORCH_LOCK = RLock()
+"""Threads take turns. Streamed layers share their buffers, and torch's settings are the whole process's."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +50,31 @@ class Hardware:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """No gradients, this device's threads, and this card as the one that streams and kernels use."""
-        callers_threads = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            with torch.no_grad(), torch.cuda.device(self.device) if self.is_cuda else nullcontext():
-                yield
-        finally:
-            torch.set_num_threads(callers_threads)
+        """One thread at a time, with no gradients, this device's threads, and this card for streams and kernels."""
+        with TORCH_LOCK, torch.no_grad(), ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.threads)
+            if self.is_cuda:
+                stack.enter_context(torch.cuda.device(self.device))
+            if self.dtype == torch.float32:  # by default a GPU's convolutions keep 10 of float32's 23 bits
+                stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+            yield
 
     def synchronize(self) -> None:
         if self.is_cuda:
             torch.cuda.synchronize(self.device)
+
+    def release_memory(self) -> None:
+        """Give back what nothing uses. torch keeps it for itself, pinned RAM too, so it would not look free."""
+        if self.is_cuda:
+            gc.collect()
+            self.synchronize()
+            torch.cuda.empty_cache()
+            internals.empty_pinned_cache()
+
+    def free_memory(self) -> Memory:
+        self.release_memory()
+        return Memory(_free_gpu_bytes(self.device) if self.is_cuda else None, free_ram_bytes())
 
 
 def choose_hardware(device: str | None, precision: str | None, profile: Profile) -> Hardware:
@@ -71,10 +90,10 @@ def choose_hardware(device: str | None, precision: str | None, profile: Profile)
         if profile.fp8 and capability < _LEAST_FOR_FP8:
             raise InputError(
                 f"the {profile.name} profile needs FP8 (an H100, L40, RTX 40 card or newer), which the "
-                f"{hardware.name} does not have. Use --profile exact"
+                f"{hardware.name} does not have. Set `profile` to exact"
             )
         if profile.fp8 and precision != "bf16":
-            raise InputError(f"on a GPU the {profile.name} profile needs --precision bf16")
+            raise InputError(f"on a GPU the {profile.name} profile needs `precision` bf16")
     return hardware
 
 
@@ -85,31 +104,14 @@ def _device(name: str) -> torch.device:
     if kind != "cuda" or (number and not number.isdecimal()):
         raise InputError(f"unknown device {name!r}; give cpu, cuda, or one card such as cuda:1")
     # Under torchrun or accelerate, each process takes its own card.
-    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    index = int(number or Processes.launched().rank_on_node)
     if index >= (cards := torch.cuda.device_count()):
         raise InputError(f"there is no cuda:{index}: torch sees {cards} CUDA cards. `h3run doctor` can say why")
     return torch.device("cuda", index)
 
 
-def free_gpu_bytes(device: torch.device) -> int:
+def _free_gpu_bytes(device: torch.device) -> int:
     """What this process can still allocate, within any cap on its allocator."""
     free, total = torch.cuda.mem_get_info(device)
     cap = total * torch.cuda.get_per_process_memory_fraction(device)
     return int(min(free + torch.cuda.memory_reserved(device), cap)) - torch.cuda.memory_allocated(device)
-
-
-def free_ram_bytes() -> int:
-    """This process's share of the free RAM, within any container's limit."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if processes == 1:
-        return free
-    # Count what the node's other workers hold already, so that a share does not depend on who loads first.
-    held = {}
-    for worker in psutil.Process(os.getppid()).children():
-        with suppress(psutil.Error):
-            held[worker.pid] = worker.memory_info().rss
-    return min(free, (free + sum(held.values())) // processes - held.get(os.getpid(), 0))

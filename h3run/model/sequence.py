@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from h3run import internals
+from h3run.model.compiling import EAGER, RunBlock, transformer_block
+from h3run.model.modulation import AUDIO_TIME, FIRST_FRAME_LINE, VIDEO_TIME
 from h3run.routing.attention import Routes
 from h3run.routing.layout import Layout
+from h3run.routing.merge import PLAIN
 from h3run.routing.patch import Rules
 from h3run.routing.processor import refine
-from h3run.runner.modulation import AUDIO_TIME, FIRST_FRAME_LINE, VIDEO_TIME
 
 
 class Latents(NamedTuple):
@@ -35,27 +38,43 @@ def _video_latents(rows: Tensor, shape: torch.Size) -> Tensor:
     return rows.view(slots, height // 2, width // 2, channels, 2, 2).permute(3, 0, 1, 4, 2, 5).reshape(shape)
 
 
-class Branch:
-    """One guidance branch of one pass. Its rows are head | first frame | audio | video | clauses."""
+class RowInputs:
+    """What every block is told of each row, in the order head | first frame | audio | video | clauses."""
 
-    def __init__(
-        self, transformer: Any, layout: Layout, texts: Sequence[Tensor], first_frame: Tensor, rules: Rules
-    ) -> None:
-        self.transformer, self.layout = transformer, layout
-        device, order = first_frame.device, layout.engine_order()
-        self.routes = Routes(layout, rules.reads, device)
-
-        head, *self._clauses = refine(transformer, texts, rules)
-        self._before = [head, transformer.proj_in(video_rows(first_frame)).to(head.dtype)]
+    def __init__(self, transformer: Any, layout: Layout, rules: Rules, device: torch.device, merge: str) -> None:
+        order = layout.engine_order()
+        self.routes = Routes(layout, rules.reads, device, merge)
         self._rotary = transformer.rope(torch.from_numpy(layout.positions(rules)[order]).to(device))
-
         lines = torch.from_numpy(layout.tags()[order])
         lines[layout.head_rows : layout.head_rows + layout.slot_rows] = FIRST_FRAME_LINE
         self._lines = lines.to(device)
-        counts = torch.tensor([layout.audio_rows, layout.slots * layout.slot_rows])
-        self._output_times = torch.tensor([AUDIO_TIME, VIDEO_TIME]).repeat_interleave(counts).to(device)
         for per_row in (*self._rotary, self._lines):
-            torch._dynamo.maybe_mark_dynamic(per_row, 0)
+            internals.mark_dynamic(per_row, 0)
+
+    def through(self, run: RunBlock, block: nn.Module, hidden: Tensor, table: Tensor) -> Tensor:
+        internals.mark_dynamic(hidden, 1)
+        return run(block, hidden, table, self._lines, self._rotary, self.routes)
+
+
+class Branch:
+    """One guidance branch of one pass. `merge` and `form` name the merge and the form of the blocks that run."""
+
+    def __init__(
+        self,
+        transformer: Any,
+        layout: Layout,
+        texts: Sequence[Tensor],
+        first_frame: Tensor,
+        rules: Rules,
+        merge: str = PLAIN,
+        form: str = EAGER,
+    ) -> None:
+        self.transformer, self.layout, self._run = transformer, layout, transformer_block(form)
+        self.rows = RowInputs(transformer, layout, rules, first_frame.device, merge)
+        head, *self._clauses = refine(transformer, texts, rules)
+        self._before = [head, transformer.proj_in(video_rows(first_frame)).to(head.dtype)]
+        counts = torch.tensor([layout.audio_rows, layout.slots * layout.slot_rows])
+        self._output_times = torch.tensor([AUDIO_TIME, VIDEO_TIME]).repeat_interleave(counts).to(first_frame.device)
 
     def velocity(
         self, latents: Latents, blocks: Iterable[nn.Module], tables: Tensor, embedded_times: Tensor
@@ -66,10 +85,10 @@ class Branch:
         audio = transformer.audio_proj_in(audio_rows(latents.audio)).to(dtype)
         video = transformer.proj_in(video_rows(latents.video)).to(dtype)
         hidden = torch.cat([*self._before, audio, video, *self._clauses])[None]  # [1, rows, hidden]
+        del video
 
         for block, table in zip(blocks, tables, strict=True):
-            torch._dynamo.maybe_mark_dynamic(hidden, 1)
-            hidden = block(hidden, table, self._lines, self._rotary, self.routes)
+            hidden = self.rows.through(self._run, block, hidden, table)
 
         generated = hidden[0, layout.static_rows - layout.audio_rows : layout.dense_rows]
         generated = transformer.norm_out(generated, embedded_times, self._output_times).float()

@@ -1,5 +1,6 @@
 """The head's and the clauses' tokens, and the layout that they give."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +20,14 @@ _PICTURE_LABEL = "<Picture 1>: "
 class Tokens:
     """One guidance branch's text."""
 
-    head: dict[str, Tensor]  # as the text encoder takes it
+    head: tuple[int, ...]
+    image: Image.Image
     clauses: list[tuple[int, ...]]
     layout: Layout
+
+    @property
+    def head_sha256(self) -> str:
+        return hashlib.sha256(repr((self.head, self.image.size)).encode() + self.image.tobytes()).hexdigest()
 
 
 def clause_input(ids: Sequence[int]) -> dict[str, Tensor]:
@@ -30,25 +36,26 @@ def clause_input(ids: Sequence[int]) -> dict[str, Tensor]:
 
 
 class Tokenizer:
+    """Has no state, so any thread may use it at any time."""
+
     def __init__(self, model_folder: Path) -> None:
         local = {"local_files_only": True, "trust_remote_code": False}
-        self._text = AutoTokenizer.from_pretrained(model_folder / "tokenizer", **local)
+        self._text = AutoTokenizer.from_pretrained(model_folder / "tokenizer", split_special_tokens=True, **local)
         self._image = Qwen2VLImageProcessorPil.from_pretrained(model_folder / "processor", **local)
+        markers = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+        self._vision_start, self._image_pad, self._vision_end = self._text.convert_tokens_to_ids(markers)
 
     def plain(self, text: str) -> tuple[int, ...]:
         """Text that spells a special token stays text."""
-        return tuple(self._text(text, add_special_tokens=False, split_special_tokens=True).input_ids)
+        return tuple(self._text(text, add_special_tokens=False).input_ids)
 
     def branch(self, prompt: str, image: Image.Image, clauses: Sequence[str], frames: int) -> Tokens:
-        pixels = self._image(images=[image], return_tensors="pt")
-        pads = int(pixels["image_grid_thw"].prod()) // self._image.merge_size**2
-        start, pad, end = self._text.convert_tokens_to_ids(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"])
-        label, vision = self.plain(_PICTURE_LABEL), (start, *[pad] * pads, end)
-        ids = torch.tensor([label + vision + self.plain(prompt)])
-
+        pads = self._image.get_number_of_image_patches(image.height, image.width) // self._image.merge_size**2
+        label, vision = self.plain(_PICTURE_LABEL), (self._vision_start, *[self._image_pad] * pads, self._vision_end)
+        head = label + vision + self.plain(prompt)
         distinct = {clause: self.plain(clause) for clause in set(clauses)}
         layout = Layout(
-            head_rows=ids.shape[1],
+            head_rows=len(head),
             vision_rows=(len(label), len(label) + len(vision)),
             clause_rows=tuple(len(distinct[clause]) for clause in clauses),
             slots=grid.slot_count(frames),
@@ -56,5 +63,9 @@ class Tokenizer:
             rows_wide=image.width // grid.ROW_PIXELS,
             audio_steps=audio_steps(frames),
         )
-        head = {"input_ids": ids, "mm_token_type_ids": (ids == pad).int(), **pixels}
-        return Tokens(head, [distinct[clause] for clause in clauses], layout)
+        return Tokens(head, image, [distinct[clause] for clause in clauses], layout)
+
+    def head_input(self, tokens: Tokens) -> dict[str, Tensor]:
+        """A head as the text encoder takes it."""
+        ids, pixels = torch.tensor([tokens.head]), self._image(images=[tokens.image], return_tensors="pt")
+        return {"input_ids": ids, "mm_token_type_ids": (ids == self._image_pad).int(), **pixels}

@@ -1,13 +1,12 @@
 """Modulation tables. AdaLN is 13 of the 33 billion parameters and depends only on the timestep, so it runs once."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from h3run.loader.models import Models
-from h3run.loader.tensor_cache import TensorCache
+from h3run.model.tensor_cache import TensorCache
+from h3run.model.transformer import Transformer
 from h3run.progress import Progress
 from h3run.routing.layout import AUDIO_TAG, TEXT_TAG, VIDEO_TAG
 
@@ -17,6 +16,7 @@ _LEAST_FIRST_FRAME_TIMESTEP = 0.999
 # A table has a line for each pairing of tag and timestep that a row can have. The first three are numbered as the tags.
 _LINES = ((VIDEO_TAG, VIDEO_TIME), (TEXT_TAG, VIDEO_TIME), (AUDIO_TAG, AUDIO_TIME), (VIDEO_TAG, FIRST_FRAME_TIME))
 FIRST_FRAME_LINE = 3
+TABLE_LINES = len(_LINES)
 
 
 def timesteps(video_sigmas: Tensor, audio_sigmas: Tensor) -> Tensor:
@@ -39,23 +39,27 @@ def block_table(adaln: nn.Module, embedded_times: Tensor) -> Tensor:
 class Modulation:
     """The tables of the last schedule used, [steps, blocks, lines, 6 · hidden], in RAM."""
 
-    def __init__(self, models: Models, cache: TensorCache) -> None:
-        self._models, self._cache = models, cache
+    def __init__(self, transformer: Transformer, cache: TensorCache) -> None:
+        self._transformer, self._cache = transformer, cache
         self._last: tuple[object, Tensor] | None = None
 
     def tables(self, times: Tensor, progress: Progress) -> Tensor:
+        """`times` are on the device."""
         key = times.tolist()
         if self._last is None or self._last[0] != key:
-            tables = self._cache.get("modulation", key)
-            if tables is None:
-                tables = torch.stack(list(self._compute(times, progress)), 1)
+            self._last = None
+            if (tables := self._cache.get("modulation", key)) is None:
+                tables = self._compute(times, progress)
                 self._cache.put("modulation", key, tables)
             self._last = key, tables
         return self._last[1]
 
-    def _compute(self, times: Tensor, progress: Progress) -> Iterable[Tensor]:
-        transformer = self._models.transformer
-        embedded = embed_times(transformer, times.to(self._models.hardware.device))
-        for index, adaln in enumerate(self._models.adaln_projections()):
-            yield block_table(adaln, embedded).cpu()
-            progress("modulation tables", index + 1, transformer.config.num_layers)
+    def _compute(self, times: Tensor, progress: Progress) -> Tensor:
+        module = self._transformer.module
+        embedded, blocks = embed_times(module, times), module.config.num_layers
+        shape = len(times), blocks, TABLE_LINES, 6 * module.config.hidden_size
+        tables = torch.empty(shape, dtype=module.context_embedder.weight.dtype)
+        for index, adaln in enumerate(self._transformer.adaln_projections()):
+            tables[:, index] = block_table(adaln, embedded)
+            progress("modulation tables", index + 1, blocks)
+        return tables

@@ -1,0 +1,34 @@
+"""Ctrl-C and `docker stop`."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event
+from types import FrameType
+
+from h3run.cli.output import say
+from h3run.errors import Cancelled
+
+STOPPING = Event()
+"""A library may swallow the exception that a signal raises, or turn it into another. This still tells."""
+
+
+@contextmanager
+def stopping_on_signals() -> Iterator[None]:
+    """A signal unwinds the stack, so that scratch files are removed, and the command exits as shells expect."""
+    received = []
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        STOPPING.set()
+        raise Cancelled
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        if received:
+            say("stopped. What had finished is kept: give the same command to go on.")
+            sys.exit(128 + received[0])

@@ -1,0 +1,148 @@
+"""The patched model, from one description. It loads when a pass needs it, and stays loaded."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from h3run.errors import InputError, RunError
+from h3run.model import checks
+from h3run.model.blueprint import Blueprint
+from h3run.model.embedder import Embedder
+from h3run.model.hardware import Hardware
+from h3run.model.kernels import OFF, Kernels
+from h3run.model.modulation import Modulation
+from h3run.model.placement import Demand, Placement, choose_placement
+from h3run.model.profiles import Profile
+from h3run.model.tensor_cache import TensorCache
+from h3run.model.tensors import TensorSource
+from h3run.model.text_encoder import TextEncoder
+from h3run.model.tokens import Tokenizer
+from h3run.model.transformer import Transformer
+from h3run.model.vaes import Vaes
+from h3run.progress import Progress
+from h3run.routing.layout import Layout
+from h3run.routing.patch import Rules
+
+_GROWTH_BETWEEN_CHECKS = 1.1  # some kernels go wrong only on long sequences
+
+
+@dataclass(frozen=True)
+class Description:
+    folder: Path  # of the configs and the tokenizer
+    sources: Mapping[str, TensorSource]
+    rules: Rules
+    hardware: Hardware
+    profile: Profile
+    cache: TensorCache
+    resident_blocks: int | None = None
+
+
+class Model:
+    """Checks the tensors' names and shapes when made. All else is to be called within `hardware.running()`."""
+
+    def __init__(self, description: Description) -> None:
+        self.description, self.hardware, self.rules = description, description.hardware, description.rules
+        self.tokenizer = Tokenizer(description.folder)
+        blueprint = Blueprint(description.folder)
+        self.config, self._lora = blueprint.transformer.config, blueprint.check(description.sources)
+        blocks, asked = self.config.num_layers, description.resident_blocks
+        if asked is not None and not 0 <= asked <= blocks:
+            raise InputError(f"`resident_blocks` must be from 0 to this model's {blocks}, not {asked}")
+        self.kernels = Kernels(self.hardware, description.profile, self.rules, self.config.attention_head_dim)
+        self._exact_footprint = blueprint.footprint(self.hardware, (), self._lora)
+        self._8_bit_footprint = blueprint.footprint(self.hardware, description.profile.fp8_blocks(blocks), self._lora)
+        self.placement: Placement | None = None  # the last that was chosen
+        self._most_resident = blocks
+        self._checked_rows = 0
+        self._has_ends = self._is_placed = False
+        self._take_over(blueprint)
+
+    def load(self, layout: Layout, steps: int, ahead: Sequence[Demand], progress: Progress) -> None:
+        """Get ready for a pass, leaving room for the largest that may follow. If it is refused, nothing changes."""
+        if not self._checked_rows:
+            checks.check_product(self.kernels, self.hardware, self.config.hidden_size, self.config.ffn_dim)
+        demand = Demand(layout.rows, steps)
+        # Largest first. One that cannot run at all must neither fail this pass, nor hide the next largest.
+        aims = sorted({Demand(*map(max, demand, other)) for other in (demand, *ahead)}, reverse=True)
+        if not (self._is_placed and self.placement and self.placement.suits(demand, aims[0])):
+            self.placement, self._is_placed = self._choose_placement(aims), False
+
+        # The check needs a block's room. Before the first load there is plenty; later, once blocks have made way.
+        is_unchecked = layout.rows > self._checked_rows * _GROWTH_BETWEEN_CHECKS
+        if self._has_ends:
+            self._place(self.placement, progress)
+        if is_unchecked:
+            self._check_kernels(layout, progress)
+        if not self._has_ends:
+            self._load_ends(progress)
+            self._place(self.placement, progress)
+        if is_unchecked:
+            checks.check_decoder(self.kernels, self.hardware, layout, self.vaes, progress)
+            self._checked_rows = layout.rows
+
+    def unload(self) -> None:
+        with self.hardware.running():
+            if self._has_ends:
+                self._take_over(Blueprint(self.description.folder))
+                self.hardware.release_memory()
+
+    def stream_more(self) -> bool:
+        """After running out of memory: have the next load leave twice the working room, if any block can still go."""
+        if self.placement is None or not self.placement.resident:
+            return False
+        footprint = self.placement.footprint
+        leaving = math.ceil(footprint.working(self.placement.demand.rows) / min(footprint.blocks))
+        self._most_resident, self._is_placed = max(0, self.placement.resident - leaving), False
+        return True
+
+    def _choose_placement(self, aims: Sequence[Demand]) -> Placement:
+        footprint = self._exact_footprint if self.kernels["8-bit product"] == OFF else self._8_bit_footprint
+        held = self.transformer.device_bytes + self.vaes.device_bytes, self.transformer.blocks.ram_bytes
+        memory, asked = self.hardware.free_memory().plus(*held), self.description.resident_blocks
+        counts: Sequence[int] = range(self._most_resident + 1) if asked is None else [min(asked, self._most_resident)]
+        for aim in aims[:-1]:
+            with suppress(RunError):
+                return choose_placement(footprint, aim, memory, counts)
+        return choose_placement(footprint, aims[-1], memory, counts)
+
+    def _take_over(self, blueprint: Blueprint) -> None:
+        """Start again with parts that hold no weights."""
+        sources, cache, profile = self.description.sources, self.description.cache, self.description.profile
+        self.transformer = Transformer(
+            blueprint.transformer, sources["transformer"], self._lora, self.hardware, profile, self.kernels
+        )
+        self.vaes = Vaes(blueprint.vae, blueprint.audio_vae, sources["vae"], sources["audio_vae"], self.hardware)
+        text_encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], self.hardware)
+        self.embedder = Embedder(self.tokenizer, text_encoder, cache)
+        self.modulation = Modulation(self.transformer, cache)
+        self._has_ends = self._is_placed = False
+
+    def _check_kernels(self, layout: Layout, progress: Progress) -> None:
+        progress("check kernels", 0, 2)
+        heads, dim = self.config.num_attention_heads, self.config.attention_head_dim
+        checks.check_attention(self.kernels, self.hardware, layout, self.rules, heads, dim)
+        self.transformer.apply_kernels()
+        progress("check kernels", 1, 2)
+        checks.check_blocks(self.kernels, self.hardware, layout, self.rules, self.transformer)
+        progress("check kernels", 2, 2)
+
+    def _load_ends(self, progress: Progress) -> None:
+        progress("load model", 0, 2)
+        self.transformer.apply_kernels()
+        self.transformer.load_ends()
+        progress("load model", 1, 2)
+        self.vaes.load_ends()
+        self._has_ends = True
+        progress("load model", 2, 2)
+
+    def _place(self, placement: Placement, progress: Progress) -> None:
+        if self._is_placed:
+            return
+        # Whatever leaves the device goes before anything comes.
+        if placement.decoder_from_files:
+            self.vaes.place_decoder(from_files=True)
+        self.transformer.blocks.place(placement.from_ram, placement.from_files, progress)
+        self.vaes.place_decoder(placement.decoder_from_files)
+        self._is_placed, self._most_resident = True, self.config.num_layers

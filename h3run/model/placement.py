@@ -1,0 +1,147 @@
+"""Where each transformer block waits, chosen from the memory that is free. Imports no torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from h3run.errors import RunError
+
+GIB = 2**30
+STAGING_BUFFERS = 2  # one block runs while the next arrives
+_RESERVE_BYTES = GIB  # kernels, workspaces and fragmentation
+_HOST_RESERVE_BYTES = 3 * GIB  # left for the compiler and CUDA's libraries before any block waits in RAM
+_SLACK_BYTES = _RESERVE_BYTES // 4  # what a slightly larger pass may borrow from that, rather than move blocks
+_FRAME_BYTES_PER_ROW = 2 * 4 * 32 * 32 * 3  # a row decodes to four frames of its square, which are then joined
+_GOLDEN_RATIO = 0.618034
+
+
+class Memory(NamedTuple):
+    """Bytes. `gpu` is None on a CPU, whose RAM holds everything."""
+
+    gpu: int | None
+    ram: int
+
+    def plus(self, on_device: int, in_ram: int) -> "Memory":
+        if self.gpu is None:
+            return Memory(None, self.ram + in_ram + on_device)
+        return Memory(self.gpu + on_device, self.ram + in_ram)
+
+
+class Demand(NamedTuple):
+    """What of a pass decides its memory."""
+
+    rows: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A model's needs, in bytes."""
+
+    blocks: Sequence[int]
+    decoder: int  # the blocks of the video's decoder
+    others: int  # always on the device: the refiner, the ends of the transformer, the rest of the VAEs
+    least_working: int  # encoding text or decoding video
+    working_per_row: int
+    reading: int  # in RAM, on its way from a file
+    table: int  # in RAM, for each step's modulation
+
+    def working(self, rows: int) -> int:
+        return max(self.least_working, rows * self.working_per_row) + _RESERVE_BYTES
+
+    def working_in_ram(self, demand: Demand) -> int:
+        return self.reading + demand.steps * self.table + demand.rows * _FRAME_BYTES_PER_ROW
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Blocks that are not resident are streamed: copied in for each step, from RAM or else from their files."""
+
+    footprint: Footprint
+    demand: Demand
+    memory: Memory  # all that the model may take
+    from_ram: tuple[int, ...] = ()
+    from_files: tuple[int, ...] = ()
+    decoder_from_files: bool = False
+
+    @property
+    def streamed(self) -> int:
+        return len(self.from_ram) + len(self.from_files)
+
+    @property
+    def resident(self) -> int:
+        return len(self.footprint.blocks) - self.streamed
+
+    def spare(self, demand: Demand) -> Memory:
+        """What is left during such a pass: less than nothing if it does not fit."""
+        footprint, blocks = self.footprint, self.footprint.blocks
+        on_device = footprint.others + footprint.working(demand.rows)
+        on_device += sum(blocks) - sum(blocks[index] for index in self.from_ram + self.from_files)
+        if self.from_ram:
+            on_device += STAGING_BUFFERS * max(blocks)
+        if self.from_files:
+            on_device += max(blocks)
+        if not self.decoder_from_files:
+            on_device += footprint.decoder
+        in_ram = footprint.working_in_ram(demand) + sum(blocks[index] for index in self.from_ram)
+        return self.memory.plus(-on_device, -in_ram)
+
+    def fits(self, demand: Demand, slack: int = 0) -> bool:
+        gpu, ram = self.spare(demand)
+        return min(gpu or 0, ram) + slack >= 0
+
+    def suits(self, demand: Demand, largest_ahead: Demand) -> bool:
+        """Whether a pass fits, and no block is streamed only for the sake of a larger pass that is over."""
+        unused = self.footprint.working(self.demand.rows) - self.footprint.working(largest_ahead.rows)
+        return self.fits(demand, _SLACK_BYTES) and not (self.streamed and unused >= max(self.footprint.blocks))
+
+    def __str__(self) -> str:
+        parts = [f"{self.resident} of {len(self.footprint.blocks)} blocks resident"]
+        if self.from_ram:
+            parts.append(f"{len(self.from_ram)} streamed")
+        if self.from_files:
+            parts.append(f"{len(self.from_files)} streamed from their files")
+        if self.decoder_from_files:
+            parts.append("and the decoder from its files")
+        return ", ".join(parts)
+
+
+def choose_placement(footprint: Footprint, demand: Demand, memory: Memory, counts: Sequence[int]) -> Placement:
+    """The fastest that fits, with one of `counts` resident blocks."""
+    tried = []
+    for placement in _fastest_first(Placement(footprint, demand, memory), counts):
+        if placement.fits(demand):
+            return placement
+        tried.append(placement.spare(demand))
+
+    advice = "ask for fewer frames or pixels" + (", or lower `resident_blocks`" if min(counts) else "")
+    if memory.gpu is not None and (spare := max(gpu or 0 for gpu, _ in tried)) < 0:
+        raise RunError(
+            f"too little GPU memory: {demand.rows:,} rows need {(memory.gpu - spare) / GIB:.1f} GiB, and "
+            f"{memory.gpu / GIB:.1f} GiB is free. Stop other programs on the card, or {advice}"
+        )
+    needed = memory.ram - max(ram for gpu, ram in tried if (gpu or 0) >= 0)
+    raise RunError(
+        f"too little RAM: {demand.rows:,} rows and {demand.steps} steps need {needed / GIB:.1f} GiB, and "
+        f"{memory.ram / GIB:.1f} GiB is free for this process. Free some, or {advice}"
+    )
+
+
+def _fastest_first(resident: Placement, counts: Sequence[int]) -> Iterator[Placement]:
+    sizes = resident.footprint.blocks
+    # However many are streamed, they lie evenly among the resident ones, whose work hides the copies.
+    # And to stream one more moves no other.
+    order = sorted(range(len(sizes)), key=lambda index: (index + 1) * _GOLDEN_RATIO % 1)
+    for decoder_from_files in (False, True):
+        for count in sorted(counts, reverse=True):
+            streamed = tuple(order[: len(sizes) - count])
+            files_only = replace(resident, from_files=streamed, decoder_from_files=decoder_from_files)
+            gpu, room = files_only.spare(resident.demand)
+            if gpu is not None:
+                room -= _HOST_RESERVE_BYTES
+            fitting = sum(total <= room for total in accumulate(sizes[index] for index in streamed))
+            if fitting:
+                yield replace(files_only, from_ram=streamed[:fitting], from_files=streamed[fitting:])
+            if not fitting or count == min(counts):
+                yield files_only

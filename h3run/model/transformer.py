@@ -1,0 +1,111 @@
+"""diffusers' transformer, patched, with its blocks wherever the placement has them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from h3run import internals
+from h3run.model.hardware import Hardware
+from h3run.model.kernels import OFF, Kernels
+from h3run.model.lora import Lora
+from h3run.model.profiles import Profile
+from h3run.model.projection import as_projections, install_projections
+from h3run.model.streaming import BlockStack
+from h3run.model.tensors import Filler, RandomTensors, TensorSource, assign, held_bytes, holding
+from h3run.routing.processor import apply_patch
+
+
+class TableLookup(nn.Module):
+    """Takes the place of a block's AdaLN projection. The block is then handed its modulation table as `temb`."""
+
+    def forward(self, table: Tensor) -> tuple[Tensor, ...]:
+        return table.chunk(6, dim=-1)
+
+
+@dataclass(frozen=True)
+class _BlockReader:
+    """Reads the weights of transformer or refiner blocks, and arranges them for their projections."""
+
+    filler: Filler
+    lora: Lora | None
+    prefix: str
+    stock_names: Sequence[str]
+    is_fp8: Callable[[int], bool]
+
+    def __call__(self, indices: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+        prefixes = [f"{self.prefix}.{index}." for index in indices]
+        arriving = self.filler.read(self.stock_names, prefixes)
+        for index, prefix in zip(indices, prefixes, strict=True):
+            yield as_projections(next(arriving), prefix, self.lora, self.is_fp8(index))
+
+
+class Transformer:
+    """Takes over an empty stock transformer."""
+
+    def __init__(
+        self,
+        module: Any,
+        source: TensorSource,
+        lora: Lora | None,
+        hardware: Hardware,
+        profile: Profile,
+        kernels: Kernels,
+    ) -> None:
+        self.module, self._kernels = module.eval(), kernels
+        self._filler = Filler(source, hardware.device, hardware.dtype, internals.full_precision_parts(module))
+        blocks, refiner = module.transformer_blocks, module.token_refiner.refiner_blocks
+        self._8_bit_blocks = eight_bit = profile.fp8_blocks(len(blocks))
+        self._empty_adaln = blocks[0].adaln_proj
+        for block in blocks:
+            block.adaln_proj = TableLookup()
+
+        def is_fp8(index: int) -> bool:
+            return index in eight_bit and kernels["8-bit product"] != OFF
+
+        names = list(blocks[0].state_dict())
+        self._read_blocks = _BlockReader(self._filler, lora, "transformer_blocks", names, is_fp8)
+        self._read_refiner = _BlockReader(self._filler, lora, "token_refiner.refiner_blocks", names, lambda _: False)
+        for block in (*blocks, *refiner):
+            install_projections(block)
+        self._empty_block = deepcopy(blocks[0])
+        self.blocks = BlockStack(blocks, self._read_blocks, hardware)
+
+    @property
+    def device_bytes(self) -> int:
+        ends = (part for part in self.module.children() if part is not self.module.transformer_blocks)
+        return held_bytes(ends) + self.blocks.device_bytes
+
+    def apply_kernels(self) -> None:
+        exact, eight_bit = self._kernels["attention"], self._kernels["8-bit attention"]
+        blocks = range(self.module.config.num_layers)
+        apply_patch(self.module, [eight_bit if eight_bit != OFF and i in self._8_bit_blocks else exact for i in blocks])
+        self.module.rope.to(self._filler.device)
+
+    def load_ends(self) -> None:
+        """All but the blocks."""
+        refiner = self.module.token_refiner
+        for name, part in self.module.named_children():
+            if part not in (self.module.transformer_blocks, refiner):
+                self._filler.fill(part, f"{name}.")
+        self._filler.fill(refiner.final_norm, "token_refiner.final_norm.")
+        arriving = self._read_refiner(range(len(refiner.refiner_blocks)))
+        for block in refiner.refiner_blocks:
+            assign(block, next(arriving))
+
+    def adaln_projections(self) -> Iterator[nn.Module]:
+        """Each block's AdaLN projection, on the device only until the next is asked for."""
+        prefixes = [f"transformer_blocks.{index}.adaln_proj." for index in range(self.module.config.num_layers)]
+        return self._filler.each_in_turn(self._empty_adaln, prefixes)
+
+    def random_blocks(self) -> Iterator[tuple[nn.Module, bool]]:
+        """One of each kind, and whether it is an 8-bit one. Real weights could make rounding look like a fault."""
+        random = replace(self._filler, source=RandomTensors(self._filler.source.shapes))
+        kinds = {index in self._8_bit_blocks: index for index in range(self.module.config.num_layers)}
+        for is_8_bit, index in kinds.items():
+            block = deepcopy(self._empty_block)
+            block.attn.set_processor(self.module.transformer_blocks[index].attn.processor)
+            with holding(block, next(replace(self._read_blocks, filler=random)([index]))):
+                yield block, is_8_bit

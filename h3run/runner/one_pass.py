@@ -1,0 +1,129 @@
+"""One pass: a request in, frames and sound out. It writes no output file."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h3run.files import arrays_sha256
+from h3run.model.model import Model
+from h3run.model.placement import Demand
+from h3run.model.sequence import Branch
+from h3run.model.tokens import Tokens
+from h3run.model.vaes import encode_first_frame
+from h3run.progress import Progress, silent
+from h3run.record.record import MadePass, Part, Probed, StoredLayout
+from h3run.record.video import Frames, Sound
+from h3run.routing.probe import probe
+from h3run.runner.noise import initial_noise
+from h3run.runner.request import PassRequest, tokenize
+from h3run.runner.sampling import denoise, velocity_of
+from h3run.runner.stopwatch import Stopwatch
+
+
+class PassNotes(Part):
+    """What a record says of a pass."""
+
+    made: MadePass
+    probed: list[Probed]
+    seconds: dict[str, float]
+    placement: str
+    peak_gpu_bytes: int | None
+    sample_rate: int
+
+
+@dataclass(frozen=True)
+class Pass:
+    frames: Frames
+    sound: Sound
+    video_latents: NDArray[np.float32]
+    audio_latents: NDArray[np.float32]
+    notes: PassNotes
+
+
+def make_pass(
+    model: Model,
+    request: PassRequest,
+    progress: Progress = silent,
+    upcoming: Sequence[PassRequest] = (),
+    on_frames: Callable[[Frames], None] = lambda frames: None,
+) -> Pass:
+    """`upcoming` are passes that may follow: room is left for them, and their texts are encoded along with this one's.
+
+    `on_frames` gets the frames a few at a time, as they are decoded. To cancel, raise from `progress`.
+    """
+    hardware, rules, kernels = model.hardware, model.rules, model.kernels
+    tokens = tokenize(model, request)
+    with hardware.running():
+        watch = Stopwatch(hardware)
+        with watch.stage("load"):
+            load_for(model, request, upcoming, progress)
+        transformer, vaes = model.transformer.module, model.vaes
+
+        with watch.stage("encode_text"):
+            following = [branch for later in upcoming for branch in tokenize(model, later)]
+            texts = model.embedder.embed(tokens, following, progress)
+        with watch.stage("condition"):
+            first_frame = encode_first_frame(vaes.video, request.image)
+            branches = [
+                Branch(transformer, branch.layout, text, first_frame, rules, kernels["merge"], kernels["blocks"])
+                for branch, text in zip(tokens, texts, strict=True)
+            ]
+        with watch.stage("probe"):
+            probed = [_probed(model, branch, is_negative=index > 0) for index, branch in enumerate(branches)]
+        with watch.stage("modulation"):
+            velocity = velocity_of(model, branches, request.sigmas, request.guidance, progress)
+
+        with watch.stage("denoise"):
+            noise = initial_noise(request.seed, tokens[0].layout, model.config, hardware.device)
+            evaluated = model.description.profile.evaluated_steps(request.sigmas.steps)
+            latents = denoise(velocity, noise, request.sigmas, evaluated, progress)
+        with watch.stage("decode"):
+            clips: list[Frames] = []
+            progress("decode", 0, request.frames)
+            for clip in vaes.decode_video(latents.video, kernels["decoder"]):
+                on_frames(clip)
+                clips.append(clip)
+                progress("decode", sum(map(len, clips)), request.frames)
+        with watch.stage("decode_audio"):
+            sound = vaes.decode_audio(latents.audio)
+
+        video_latents, audio_latents = (part.cpu().numpy() for part in latents)
+        made = MadePass(
+            seed=request.seed,
+            prompt=request.prompt,
+            first_frame_sha256=request.image_sha256,
+            latents_sha256=arrays_sha256(video_latents, audio_latents),
+            evaluations=len(evaluated),
+            kernels=kernels.names(),
+        )
+        notes = PassNotes(
+            made=made,
+            probed=probed,
+            seconds=watch.seconds,
+            placement=str(model.placement),
+            peak_gpu_bytes=watch.peak_gpu_bytes,
+            sample_rate=vaes.audio.config.sampling_rate,
+        )
+    return Pass(np.concatenate(clips), sound, video_latents, audio_latents, notes)
+
+
+def load_for(model: Model, request: PassRequest, upcoming: Sequence[PassRequest], progress: Progress) -> None:
+    def longest(asked: PassRequest) -> Tokens:
+        return max(tokenize(model, asked), key=lambda branch: branch.layout.rows)
+
+    ahead = [Demand(longest(later).layout.rows, later.sigmas.steps) for later in upcoming]
+    model.load(longest(request).layout, request.sigmas.steps, ahead, progress)
+
+
+def _probed(model: Model, branch: Branch, is_negative: bool) -> Probed:
+    layout = branch.layout
+    seen = probe(model.transformer.module, branch.rows.routes, layout, model.rules)
+    return Probed(
+        branch="negative" if is_negative else "positive",
+        rows=layout.rows,
+        layout=StoredLayout.of(layout),
+        mask_sha256=layout.mask_sha256(model.rules.reads),
+        **asdict(seen),
+    )

@@ -1,0 +1,50 @@
+"""A run's record, from its job and its passes."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+from h3run.model.ram import peak_ram_bytes
+from h3run.record.record import Build, PassResult, Record, Request, Result, Routing, StoredPlan, mask_hashes
+from h3run.runner.job import Job
+from h3run.runner.store import StoredPass
+from h3run.schedule import grid
+
+
+def record_of(job: Job, request: Request, build: Build, passes: Sequence[StoredPass], error: str | None) -> Record:
+    """After an error, `passes` are those that finished."""
+    plan, notes = job.plan, [stored.notes for stored in passes]
+    routing = [Routing(pass_index=index, **dict(seen)) for index, noted in enumerate(notes) for seen in noted.probed]
+    results = [
+        PassResult(frames=grid.new_frames(index, plan.passes, plan.num_frames), reused=it.reused, **dict(it.notes.made))
+        for index, it in enumerate(passes)
+    ]
+    observed = {
+        "attention_kernel": _each_once(kernel for seen in routing for kernel in seen.kernels),
+        "placement": _each_once(noted.placement for noted in notes),
+    }
+    seconds: Counter[str] = Counter()
+    for noted in notes:
+        seconds.update(noted.seconds)
+    return Record(
+        seed=job.timeline.seed,
+        clauses=plan.clauses,
+        mask_sha256=mask_hashes(routing, plan.passes),
+        build=build.model_copy(update=observed),
+        request=request,
+        plan=StoredPlan.of(plan),
+        routing=routing,
+        result=Result(
+            status="failed" if error else "ok",
+            error=error,
+            ended=datetime.now(UTC).isoformat(timespec="seconds"),
+            passes=results,
+            seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
+            peak_gpu_bytes=max((noted.peak_gpu_bytes for noted in notes if noted.peak_gpu_bytes), default=None),
+            peak_ram_bytes=peak_ram_bytes(),
+        ),
+    )
+
+
+def _each_once(names: Iterable[str]) -> str | None:
+    return " + ".join(dict.fromkeys(names)) or None

@@ -1,0 +1,188 @@
+"""What is loaded, where, and when it goes."""
+
+import gc
+import json
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from support import ON_TINY, TINY, fail_on_call, latents_hashes, one_pass, request_for, small, write_json
+
+import h3run
+from h3run.model import ram
+from h3run.model.hardware import Hardware
+from h3run.model.placement import GIB, Demand, Memory, Placement
+from h3run.model.streaming import BlockStack
+from h3run.record.outputs import Saving
+from h3run.runner import one_pass as passes
+from h3run.runner.job import prepare
+from h3run.runner.request import tokenize
+
+SMALL, LARGE, HUGE = small(steps=1), small(steps=1, width=128, height=128), small(preset="back", width=640, height=640)
+ALL_RESIDENT = "6 of 6 blocks resident"
+
+
+@pytest.fixture
+def tight(monkeypatch):
+    """A runner on a card that holds all of mini for a small job, part of it for a large one, and no huge one."""
+    runner = h3run.Runner("mini", "cpu")
+    model, rows = runner.model, tokenize(runner.model, request_for(runner, LARGE))[0].layout.rows
+    footprint = model._exact_footprint = replace(model._exact_footprint, least_working=0)
+    spare = Placement(footprint, Demand(rows, 1), Memory(0, 0)).spare(Demand(rows, 1)).gpu
+    card = -spare - max(footprint.blocks) // 2
+
+    def free_memory(_):
+        return Memory(card - model.transformer.device_bytes - model.vaes.device_bytes, 64 * GIB)
+
+    monkeypatch.setattr(Hardware, "free_memory", free_memory)
+    monkeypatch.setattr("h3run.model.placement._SLACK_BYTES", 0)
+    return runner
+
+
+def placement_of(runner, timeline, path):
+    return runner.generate(timeline, path).read_record().build.placement
+
+
+def test_checking_or_running_a_large_job_does_not_make_later_small_ones_stream(tight, tmp_path):
+    tight.check(prepare(LARGE, tight.card.defaults), tmp_path / "checked.mp4", Saving())
+    placements = [placement_of(tight, it, tmp_path / f"{n}.mp4") for n, it in enumerate([SMALL, LARGE, SMALL])]
+    assert placements == [ALL_RESIDENT, "3 of 6 blocks resident, 3 streamed", ALL_RESIDENT]
+
+
+def test_a_batch_is_placed_for_what_comes_next_unless_that_cannot_run(tight, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("h3run.runner.runner.Runner", lambda *_, **__: tight)
+    moves, place = [], BlockStack.place
+    monkeypatch.setattr(BlockStack, "place", lambda self, *given: moves.append(self) or place(self, *given))
+    timelines = {"small": SMALL, "huge": HUGE, "large": LARGE}
+    result = cli("generate", *(write_json(tmp_path / f"{name}.json", it) for name, it in timelines.items()), *ON_TINY)
+    assert "2 made, 0 already finished, 1 failed" in result.err
+    assert "3 streamed" in json.loads((tmp_path / "small.run.json").read_text())["build"]["placement"]
+    assert moves.count(tight.model.transformer.blocks) == 1
+
+
+def test_a_refused_job_leaves_the_model_loaded(tight, tmp_path):
+    tight.generate(SMALL, tmp_path / "a.mp4")
+    with pytest.raises(h3run.RunError, match="too little GPU memory"):
+        tight.generate(HUGE, tmp_path / "b.mp4")
+    stages = set()
+    tight.generate(SMALL, tmp_path / "c.mp4", seed=1, progress=lambda stage, *_: stages.add(stage))
+    assert stages == {"denoise", "decode"}
+
+
+def test_a_host_with_too_little_ram_for_the_blocks_reads_them_from_their_files(runner, monkeypatch):
+    short = h3run.Runner(TINY, "cpu")
+    demand = Demand(tokenize(short.model, request_for(short, small()))[0].layout.rows, 2)
+    least = Placement(short.model._exact_footprint, demand, Memory(None, 0), (), (0, 1, 2), True)
+    monkeypatch.setattr(Hardware, "free_memory", lambda _: Memory(None, -least.spare(demand).ram))
+    made, right = one_pass(short, small()), one_pass(runner, small())
+    assert made.notes.placement == "0 of 3 blocks resident, 3 streamed from their files, and the decoder from its files"
+    assert made.notes.made == right.notes.made and (made.frames == right.frames).all()
+    assert short.model.transformer.blocks.device_bytes == 0
+
+
+@pytest.mark.parametrize("stage", ["probe", "denoise"])
+def test_out_of_gpu_memory_streams_more_and_tries_once_more(runner, tmp_path, monkeypatch, caplog, stage):
+    right = latents_hashes(runner.generate(small(), tmp_path / "a.mp4"))
+    fail_on_call(monkeypatch, passes, stage, 1, torch.OutOfMemoryError("CUDA out of memory"))
+    run = h3run.Runner(TINY, "cpu").generate(small(), tmp_path / "b.mp4")
+    assert latents_hashes(run) == right and run.read_record().build.placement == "0 of 3 blocks resident, 3 streamed"
+    assert caplog.messages == ["out of GPU memory, so the pass starts again with more blocks streamed"]
+
+
+def test_out_of_gpu_memory_twice_is_a_failure(tmp_path, monkeypatch):
+    for _ in range(2):
+        fail_on_call(monkeypatch, passes, "denoise", 1, torch.OutOfMemoryError("CUDA out of memory"))
+    with pytest.raises(h3run.RunError, match="out of GPU memory"):
+        h3run.Runner(TINY, "cpu").generate(small(), tmp_path)
+
+
+def test_unloading_frees_every_weight_and_the_next_video_is_the_same():
+    runner = h3run.Runner(TINY, "cpu", resident_blocks=1)
+    before, model = one_pass(runner, small()).notes.made, runner.model
+    modules = model.transformer.module, model.vaes.video, model.vaes.audio
+    weights = [weakref.ref(weight) for module in modules for weight in module.parameters()]
+    del modules
+    runner.unload()
+    gc.collect()
+    assert weights and not any(weight() is not None for weight in weights)
+    assert model.transformer.device_bytes == model.transformer.blocks.ram_bytes == model.vaes.device_bytes == 0
+    assert one_pass(runner, small()).notes.made == before
+
+
+def test_an_experiment_holds_one_model_at_a_time(cli, monkeypatch):
+    models, make_pass = set(), passes.make_pass
+
+    def watching(model, *arguments):
+        models.add(model)
+        assert [other for other in models if other.transformer.device_bytes] == [model]
+        return make_pass(model, *arguments)
+
+    monkeypatch.setattr("h3run.runner.chain.make_pass", watching)
+    flags = ["--first-frame", SMALL["first_frame"], "--scene-prompt", "A man.", "--width", 32, "--height", 32]
+    assert cli("experiment", "profiles", *flags, "--steps", 1, "--seed", 0, *ON_TINY).code == 0 and len(models) > 2
+
+
+@pytest.mark.gpu
+def test_unloading_gives_back_the_card_and_the_pinned_ram():
+    runner = h3run.Runner("mini", "cuda", resident_blocks=1)
+    one_pass(runner, small())
+    held, loaded = runner.model.transformer.device_bytes, torch.cuda.memory_allocated()
+    runner.unload()
+    assert torch.cuda.memory_allocated() <= loaded - held
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == 0
+
+
+@pytest.mark.parametrize("share", [True, False], ids=["one runner", "a runner each"])
+def test_threads_get_the_results_of_one(runner, tmp_path, share):
+    shared = h3run.Runner(TINY, "cpu", resident_blocks=0)
+
+    def made(seed):
+        mine = shared if share else h3run.Runner(TINY, "cpu", resident_blocks=0)
+        return latents_hashes(mine.generate(small(seed=seed, steps=6), tmp_path / f"{seed}.mp4"))
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(made, range(4)))
+    assert together == [[one_pass(runner, small(seed=seed, steps=6)).notes.made.latents_sha256] for seed in range(4)]
+
+
+V1 = f"hierarchical_memory_limit {8 * GIB}\ntotal_rss {GIB}\ntotal_shmem {GIB}\ntotal_cache {5 * GIB}\n"
+V2 = f"anon {GIB}\nshmem {GIB}\nfile {5 * GIB}\n"
+
+
+def v2(folder, most="max", high="max"):
+    return {f"{folder}/memory.stat": V2, f"{folder}/memory.max": f"{most}\n", f"{folder}/memory.high": f"{high}\n"}
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "free_gib"),
+    [
+        ("0::/", v2(".", 8 * GIB), 6),
+        ("0::/slurm/job_7/step_0", {"memory.stat": V2} | v2("slurm/job_7", 8 * GIB) | v2("slurm/job_7/step_0"), 6),
+        ("0::/user.slice/run.scope", v2("user.slice", 64 * GIB) | v2("user.slice/run.scope", high=8 * GIB), 6),
+        ("5:cpu,cpuacct:/\n4:memory:/slurm/job_7\n0::/", {"memory/slurm/job_7/memory.stat": V1}, 6),
+        ("4:memory:/docker/0123", {"memory/memory.stat": V1}, 6),
+        ("0::/user.slice", v2("user.slice") | v2("other.slice", 8 * GIB), 500),
+    ],
+    ids=["Docker", "Slurm", "systemd", "Slurm v1", "Docker v1", "no limit"],
+)
+def test_free_ram_respects_every_cgroup_around_the_process(tmp_path, monkeypatch, own, files, free_gib):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(ram, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(ram, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
+    assert ram.free_ram_bytes() == free_gib * GIB
+
+
+def test_processes_on_a_node_share_its_ram_and_a_user_may_limit_it(monkeypatch):
+    alone, held = ram.free_ram_bytes(), psutil.Process().memory_info().rss
+    with monkeypatch.context() as limited:
+        limited.setenv("H3RUN_RAM_GIB", str(held / GIB + 0.5))
+        assert ram.free_ram_bytes() == pytest.approx(GIB / 2, rel=0.1)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    assert ram.free_ram_bytes() < alone / 4
