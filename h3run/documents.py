@@ -2,11 +2,12 @@
 
 import json
 import math
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -25,6 +26,9 @@ class Document(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, validate_by_name=True, use_attribute_docstrings=True
     )
 
+    OTHER_NAMES: ClassVar[Mapping[str, str]] = {}
+    """What people call some fields, for the hint."""
+
     @model_validator(mode="before")
     @classmethod
     def _match_field_names(cls, given: Any) -> Any:
@@ -33,7 +37,9 @@ class Document(BaseModel):
         valid = [field.alias or name for name, field in cls.model_fields.items()]
         fields = lower_names(given)
         if unknown := next((name for name in fields if name not in valid), None):
-            raise ValueError(f"unknown field {unknown!r:.60}; the nearest valid one is {nearest(unknown, valid)!r}")
+            if meant := cls.OTHER_NAMES.get(unknown) or nearest(unknown, valid):
+                raise ValueError(f"unknown field {unknown!r:.60}; did you mean {meant!r}?")
+            raise ValueError(f"unknown field {unknown!r:.60}; the fields here are {', '.join(valid)}")
         return fields
 
 
@@ -65,13 +71,13 @@ def validate(model: type[Model], given: object) -> Model:
         raise InputError("\n  ".join(mistakes)) from None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
         with path.open("rb") as file:
             content = file.read(limits.FILE_BYTES + 1)
         if len(content) > limits.FILE_BYTES:
             raise InputError(f"the file is larger than the limit of {limits.FILE_BYTES // 2**20} MiB")
-        return content.decode(json.detect_encoding(content))
+        return content.decode(json.detect_encoding(content), errors)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -85,7 +91,7 @@ def parse_json(text: str) -> Any:
         # Objects arrive as tuples of pairs, so that a repeated key is still there to be found.
         return _checked(json.loads(text, object_pairs_hook=tuple), ())
     except json.JSONDecodeError as error:
-        raise InputError(f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+        raise InputError(f"not valid JSON at line {error.lineno}, column {error.colno}: {_cause(error)}") from None
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except ValueError as error:
@@ -101,6 +107,20 @@ def parse_toml(text: str) -> dict[str, Any]:
         raise InputError(_TOO_DEEP) from None
 
 
+def _cause(error: json.JSONDecodeError) -> str:
+    """The slips of people who write JSON by hand, which the parser's own words do not name."""
+    before, rest = error.doc[: error.pos], error.doc[error.pos : error.pos + 200]
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments; remove this one"
+    if re.match(r",\s*[]}]", rest) or (rest.startswith(("]", "}")) and before.rstrip().endswith(",")):
+        return "JSON allows no trailing comma before a closing bracket; remove it"
+    if rest.startswith("'"):
+        return 'JSON has no single quotes; use "'
+    if re.search("[\u201c-\u201f\u2018\u00ab]", before.rpartition("\n")[2][-200:] + rest[:1]):
+        return f'{error.msg}. This line has curly quotes, which neither open nor close text in JSON; use a straight "'
+    return error.msg
+
+
 def _checked(value: Any, place: tuple[str | int, ...]) -> Any:
     if len(place) > limits.NESTING:
         raise InputError(_TOO_DEEP)
@@ -112,7 +132,7 @@ def _checked(value: Any, place: tuple[str | int, ...]) -> Any:
             fields[name] = _checked(item, (*place, name))
         return fields
     if isinstance(value, list):
-        return [_checked(item, (*place, index)) for index, item in enumerate(value)]
+        return [item if type(item) is str else _checked(item, (*place, at)) for at, item in enumerate(value)]
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(_at(place, f"{json.dumps(value)} is not a finite number"))
     return value

@@ -24,11 +24,11 @@ class Cancelled(BaseException):
     """The caller stopped the work. Like KeyboardInterrupt it is no failure, and passes `except Exception`."""
 
 
-def is_disk_full(error: Exception) -> bool:
+def is_disk_full(error: BaseException) -> bool:
     """Some libraries give only the words."""
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
 
 
-def nearest(word: str, valid: Iterable[str]) -> str:
-    """The valid name that is most like a mistyped one."""
-    return difflib.get_close_matches(word[:100], list(valid), n=1, cutoff=0)[0]
+def nearest(word: str, valid: Iterable[str]) -> str | None:
+    """The valid name that a word may be a mistyping of."""
+    return next(iter(difflib.get_close_matches(word[:100], list(valid), n=1, cutoff=0.8)), None)

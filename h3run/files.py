@@ -3,25 +3,53 @@
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """Give a scratch path to write to. It becomes `path` only if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A folder that goes when the block ends, or after a kill, when the next one is made in `parent`."""
+    from filelock import FileLock  # slow to import, and planning has no use for it
+
+    parent = parent or Path(tempfile.gettempdir())
+    parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in parent.glob(f".h3run-{'[0-9a-f]' * 32}.lock"):
+        with suppress(OSError):  # its owner is alive, or is another user
+            with FileLock(abandoned, blocking=False):
+                shutil.rmtree(abandoned.with_suffix(""), ignore_errors=True)
+            abandoned.unlink(missing_ok=True)
+
+    folder = parent / f".h3run-{uuid.uuid4().hex}"
     try:
-        yield scratch
-        with scratch.open("r+b") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
+        with FileLock(folder.with_suffix(".lock")):
+            try:
+                folder.mkdir(mode=0o700)
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
     finally:
-        scratch.unlink(missing_ok=True)
+        folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Give a path to write to, in a scratch folder. It becomes `path` only if the block ends well."""
+    with scratch_folder(path.parent) as folder:
+        yield folder / "part"
+        move_whole(folder / "part", path)
+
+
+def move_whole(source: Path, path: Path) -> None:
+    """Once it has its name, it survives a power cut."""
+    with source.open("r+b") as written:
+        os.fsync(written.fileno())
+    source.replace(path)
 
 
 def write_whole(path: Path, text: str) -> None:

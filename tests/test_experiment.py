@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from support import EXAMPLES, ON_MINI, ROOT
+from support import EXAMPLES, ON_MINI, ROOT, fail_on_call
 
 from h3run.runner import one_pass
 
@@ -121,3 +121,23 @@ def test_the_report_in_a_browser(experiment, tmp_path, monkeypatch, embedded):
         assert page.evaluate("window.hacked") is None and not errors
         assert all(url.startswith(("file:", "data:")) for url in requests)
         browser.close()
+
+
+def test_a_report_holds_no_local_path(cli, tmp_path, monkeypatch):
+    model = shutil.copytree(ROOT / "h3run/mini", tmp_path / "alice/model")
+    fail_on_call(monkeypatch, one_pass, "denoise", 2, OSError(5, "Input/output error", str(model)))
+    flags = ["--first-frame", EXAMPLES / "lights.png", "--scene-prompt", "Lights.", "--steps", 1, "--seed", 0]
+    cli(
+        "experiment",
+        "one-slot",
+        *flags,
+        "--model",
+        model,
+        "--checkpoint",
+        model / "lora.safetensors",
+        "--device",
+        "cpu",
+    )
+    for name in ("report.html", "results.json"):
+        text = next(tmp_path.glob(f"one-slot-*/{name}")).read_text()
+        assert "Input/output error" in text and "alice" not in text

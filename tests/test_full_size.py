@@ -12,6 +12,7 @@ from PIL import Image
 from support import REAL, needs_real_configs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoTokenizer
 
 import h3run
 from h3run.loader.folder import needed_files
@@ -193,4 +194,11 @@ def test_the_real_tokenizer_gives_the_recipes_rows():
     prompt = "A man in a yellow floral shirt stands in a dim, multi-level concrete parking garage."
     tokenizer, image = Tokenizer(REAL), Image.new("RGB", (832, 480))
     assert tokenizer.branch(prompt, image, h3run.plan({"preset": "forward"}).clauses, 124).layout.rows == 15_946
-    assert max(tokenizer.plain("<|image_pad|> <d> <|cutoff|>")) < 151_643
+    assert max(tokenizer.plain("<|image_pad|> <|im_start|> <|endoftext|>")) < 151_643
+    speech = tokenizer.plain("He says: <d>[English] Mind the step.</d>")
+    assert (len(speech), speech[4], speech[-1]) == (13, 151_669, 151_670)
+    tags = "<d></d><|cutoff|><|lyrics_start|><|lyrics_end|><|caption_start|><|caption_end|>"
+    assert tokenizer.plain(tags) == tuple(range(151_669, 151_676))
+    assert speech == tuple(
+        AutoTokenizer.from_pretrained(REAL / "tokenizer")("He says: <d>[English] Mind the step.</d>").input_ids
+    )

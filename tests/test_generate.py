@@ -13,10 +13,10 @@ import h3run
 from h3run.model import hardware
 from h3run.model.model import Model
 from h3run.model.vaes import Vaes
-from h3run.record.outputs import video_paths
+from h3run.record.naming import video_paths
 from h3run.record.video import read_frames
 from h3run.runner import chain
-from h3run.runner.noise import pass_seed
+from h3run.schedule.grid import pass_seed
 
 av = pytest.importorskip("av")
 
@@ -107,15 +107,6 @@ def test_a_job_too_large_for_the_memory_fails_alone(cli, tmp_path, monkeypatch):
     result = cli("generate", write_json(tmp_path / "a.json", small()), large, *ON_TINY, "--json")
     first, second = json.loads(result.out)
     assert (first["status"], second["status"]) == ("ok", "failed") and "too little RAM" in second["error"]
-
-
-def test_a_run_never_replaces_the_image_that_it_starts_from(cli, tmp_path, no_loading):
-    source = tmp_path / "a.first-frame.png"
-    source.write_bytes(original := (CASES / "tall.png").read_bytes())
-    result = cli(
-        "generate", write_json(tmp_path / "t.json", small(first_frame=source.name)), *ON_TINY, "--out", "a.mp4"
-    )
-    assert result.code == 2 and source.read_bytes() == original
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,26 @@ from pathlib import Path
 from threading import Event
 
 import pytest
-from support import ON_TINY, command, fail_on_call, latents_hashes, names_in, run_process, segments, small, write_json
+from support import (
+    CASES,
+    ON_TINY,
+    TINY,
+    command,
+    fail_on_call,
+    latents_hashes,
+    names_in,
+    run_process,
+    segments,
+    small,
+    write_json,
+)
 
 import h3run
-from h3run.record import outputs
+from h3run.files import whole_file, write_whole
+from h3run.model.vaes import Vaes
+from h3run.record import outputs, provenance, video
 from h3run.record.outputs import RunFiles
+from h3run.record.workspace import Workspace
 from h3run.runner import one_pass, store
 
 LONG = small(**segments((0, 3, "W"), (3, 7, "J")), steps=1)
@@ -54,7 +69,7 @@ def visible(folder):
         (("h3run.runner.one_pass", "denoise", 2), signal.SIGKILL, 1),
         (("h3run.runner.one_pass", "denoise", 2), signal.SIGINT, 1),
         (("h3run.model.vaes", "_bytes", 11), signal.SIGTERM, 1),
-        (("h3run.runner.runner", "file_sha256", 1), signal.SIGKILL, 0),
+        (("h3run.runner.joining", "file_sha256", 1), signal.SIGKILL, 0),
     ],
     ids=["killed sampling", "Ctrl-C", "docker stop while decoding", "killed writing"],
 )
@@ -83,23 +98,23 @@ def test_a_stopped_run_goes_on_from_its_last_finished_pass(cli, runner, tmp_path
     ]
 
 
-@pytest.mark.parametrize("call", [1, 2, 3])
+@pytest.mark.parametrize("call", [1, 2, 3, 4])
 def test_a_stop_between_the_final_renames_leaves_no_video_without_its_record(
     runner, tmp_path, earlier, monkeypatch, call
 ):
-    publish = RunFiles.publish
+    publish, another = Workspace.publish, small(seed=1, first_frame=CASES / "tall.png")
 
-    def interrupted(self, staged):
+    def interrupted(self):
         with monkeypatch.context() as renaming:
             fail_on_call(renaming, Path, "replace", call, KeyboardInterrupt())
-            publish(self, staged)
+            publish(self)
 
     with monkeypatch.context() as stopping, pytest.raises(KeyboardInterrupt):
-        stopping.setattr(RunFiles, "publish", interrupted)
-        runner.generate(small(seed=1), tmp_path / "out/v.mp4", overwrite=True)
+        stopping.setattr(Workspace, "publish", interrupted)
+        runner.generate(another, tmp_path / "out/v.mp4", overwrite=True, save_latents=True)
     assert not (tmp_path / "out/v.mp4").exists()
     monkeypatch.setattr(one_pass, "denoise", lambda *_: pytest.fail("the finished pass was lost"))
-    assert runner.generate(small(seed=1), tmp_path / "out/v.mp4").read_record().seed == 1
+    assert runner.generate(another, tmp_path / "out/v.mp4", save_latents=True).read_record().seed == 1
 
 
 @pytest.mark.parametrize(
@@ -120,9 +135,9 @@ def test_running_out_of_something(runner, tmp_path, earlier, monkeypatch, owner,
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_the_muxer_meeting_a_full_disk(runner, tmp_path, earlier):
-    (workspace := RunFiles(tmp_path / "out/v.mp4").workspace).mkdir()
-    (workspace / "staged.mp4").symlink_to("/dev/full")
+def test_the_muxer_meeting_a_full_disk(runner, tmp_path, earlier, monkeypatch):
+    join = video.join
+    monkeypatch.setattr(video, "join", lambda _, *rest: join(Path("/dev/full"), *rest))
     with pytest.raises(h3run.RunError, match="the disk is full"):
         runner.generate(small(seed=1), tmp_path / "out/v.mp4", overwrite=True)
     assert visible(tmp_path / "out").items() >= earlier.items()
@@ -179,3 +194,65 @@ def test_a_second_run_on_one_output_is_refused_and_the_first_finishes(runner, tm
     monkeypatch.setattr(one_pass, "denoise", with_a_rival)
     assert runner.generate(small(), tmp_path / "v.mp4").read_record().seed == 0
     assert second[0].code == 1 and "another run is making" in second[0].err
+
+
+def test_an_interrupted_overwrite_batch_goes_on_with_the_same_command(cli, tmp_path, monkeypatch):
+    request = ["generate", write_json(tmp_path / "t.json", small(steps=1)), *ON_TINY, "--seeds", "0-2", "--json"]
+    cli(*request)
+    request += ["--overwrite", "--scene-prompt", "A cat."]
+    with monkeypatch.context() as stopping:
+        fail_on_call(stopping, one_pass, "denoise", 2, SystemExit(130))
+        assert cli(*request).code == 130
+    assert [run["status"] for run in cli(*request).json] == ["skipped", "ok", "ok"]
+    assert [run["status"] for run in cli(*request).json] == ["ok"] * 3
+
+
+def test_resuming_on_another_build_says_so_and_keeps_the_passes_meanwhile(runner, tmp_path, monkeypatch, caplog):
+    def interrupted(runner, call):
+        with monkeypatch.context() as stopping, pytest.raises(KeyboardInterrupt):
+            fail_on_call(stopping, one_pass, "denoise", call, KeyboardInterrupt())
+            runner.generate(LONG, tmp_path / "v.mp4")
+
+    interrupted(runner, 2)
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr(provenance, "package_versions", lambda: runner.build.packages | {"numpy": "9.0"})
+        interrupted(h3run.Runner(TINY, "cpu"), 1)
+    [line] = caplog.messages
+    assert "finished passes (1) are from another build (numpy was" in line
+    assert runner.generate(LONG, tmp_path / "v.mp4").read_record().result.passes[0].reused
+    assert caplog.messages == [line]
+
+
+@pytest.mark.parametrize("library", ["turns it into another error", "swallows it"])
+def test_a_signal_during_loading_stops_the_batch_whatever_a_library_does(cli, tmp_path, monkeypatch, library):
+    handlers, load_ends = {}, Vaes.load_ends
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
+
+    def signalled(self):
+        try:
+            handlers[signal.SIGTERM](signal.SIGTERM, None)
+        except BaseException:
+            if library != "swallows it":
+                raise ValueError("could not determine the shape of the object") from None
+        load_ends(self)
+
+    monkeypatch.setattr(Vaes, "load_ends", signalled)
+    result = cli("generate", write_json(tmp_path / "t.json", small()), *ON_TINY, "--seeds", "0-1")
+    assert result.code == 143 and "failed" not in result.err and names_in(tmp_path) == ["t.json"]
+
+
+def test_what_a_kill_leaves_goes_with_the_next_write_but_a_live_writers_scratch_stays(tmp_path):
+    killed = "from h3run.files import *\nwith whole_file(Path('a')) as part: part.touch(); os.kill(os.getpid(), 9)"
+    assert run_process([sys.executable, "-c", killed], cwd=tmp_path).code == -9 and names_in(tmp_path)
+    with whole_file(tmp_path / "b") as part:
+        part.touch()
+        write_whole(tmp_path / "c", "")
+    assert names_in(tmp_path) == ["b", "c"]
+
+
+def test_a_kill_just_after_the_video_appears_leaves_nothing_for_good(runner, tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(Workspace, "_drop_passes", lambda _: None)
+        runner.generate(small(), tmp_path / "v.mp4")
+    assert ".v.partial" in names_in(tmp_path) and runner.generate(small(), tmp_path / "v.mp4").status == "skipped"
+    assert names_in(tmp_path) == ["v.first-frame.png", "v.mp4", "v.run.json"]

@@ -37,10 +37,35 @@ def test_what_is_not_a_key_state_is_refused_with_its_place(written):
         keys_of(written)
 
 
-@pytest.mark.parametrize(("written", "nearest"), [("walk", "forward"), ("pan-lft", "pan-left"), ("backward", "back")])
-def test_an_unknown_key_names_the_nearest(written, nearest):
-    with pytest.raises(h3run.InputError, match=f"'{written}'.*'{nearest}'"):
-        keys_of(written)
+@pytest.mark.parametrize(
+    ("written", "hint"),
+    [
+        ("walk", "'forward'"),
+        ("pan-lft", "'pan-left'"),
+        ("backward", "'back'"),
+        ("turn left", "'pan-left'"),
+        ("look up", "'tilt-up'"),
+        ("turn right sharply", "'pan-right-fast'"),
+        ("pan-left-slow", "'pan-left'"),
+        ("left", "'strafe-left' or 'pan-left'"),
+        ("none", "'still'"),
+        *((written, None) for written in ("jump", "X", "fly left", "crouch", "zoom in")),
+    ],
+)
+def test_a_hint_is_only_what_is_close_or_means_the_same(written, hint):
+    for timeline in ({"slots": [written] * 7}, {"preset": written}):
+        with pytest.raises(
+            h3run.InputError, match=f"'{written}'; did you mean {hint}\\?" if hint else f"'{written}'\\. "
+        ):
+            h3run.plan(timeline)
+
+
+def test_an_unknown_field_gets_a_hint_only_if_one_is_close():
+    with pytest.raises(h3run.InputError, match=r"'seed'; the fields here are start, end, keys"):
+        h3run.plan({"unit": "seconds", "segments": [{"start": 0, "end": 1, "keys": "W", "seed": 1}]})
+    for written, meant in (("promt", "prompt"), ("image", "first_frame")):
+        with pytest.raises(h3run.InputError, match=f"did you mean '{meant}'"):
+            h3run.plan({"preset": "back", written: "a"})
 
 
 def test_the_512_states_give_the_135_clauses():

@@ -133,6 +133,15 @@ def test_a_prompt_that_spells_a_special_token_stays_text():
     assert max(tokens.head[tokens.layout.vision_rows[1] :]) < 364
 
 
+def test_minimaxs_own_tags_are_single_tokens(own_model):
+    path = own_model / "tokenizer/tokenizer_config.json"
+    config = json.loads(path.read_text())
+    config["additional_special_tokens"] += ["<d>", "</d>"]
+    path.write_text(json.dumps(config))
+    plain = Tokenizer(own_model).plain
+    assert plain("A <d>man<|im_end|></d>") == (*plain("A "), 371, *Tokenizer(TINY).plain("man<|im_end|>"), 372)
+
+
 def test_the_text_encoder_reads_neither_its_whole_vocabulary_nor_its_later_layers(tmp_path, monkeypatch):
     names, read = [], Shards.read
     monkeypatch.setattr(Shards, "read", lambda self, groups, on: names.extend(chain(*groups)) or read(self, groups, on))

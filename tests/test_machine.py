@@ -44,6 +44,7 @@ def test_doctor_passes_for_mini(cli):
 
 def test_doctor_says_what_to_do_for_the_real_model(cli, monkeypatch):
     monkeypatch.setattr(doctor.shutil, "which", lambda _: None)
+    monkeypatch.setattr(doctor, "free_disk_bytes", lambda _: 10**12)
     result = cli("doctor", "--device", "cpu", "--json")
     failed = {name: detail for name, (status, detail) in findings(result).items() if status == "fail"}
     assert result.code == 1 and failed.keys() == {"driver", "GPU", "compiler", "weights"}

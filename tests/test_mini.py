@@ -1,5 +1,6 @@
 """From timeline to video to verdict, with the built-in model, and from a wheel."""
 
+import getpass
 import json
 import os
 import sys
@@ -8,7 +9,9 @@ import zipfile
 from support import EXAMPLES, ON_MINI, ROOT, command, run_process
 
 import h3run
+from h3run.model import compiling
 from h3run.record import provenance
+from h3run.resources import cache_folder
 
 
 def test_the_quick_start_follows_its_timeline_and_says_what_it_is(cli, tmp_path):
@@ -18,6 +21,16 @@ def test_the_quick_start_follows_its_timeline_and_says_what_it_is(cli, tmp_path)
     record = json.loads((tmp_path / "generated.run.json").read_text())
     assert "not H3-World" in made.err and "not H3-World" in record["build"]["model_notice"]
     assert record["request"]["timeline"].items() >= {"width": 128, "height": 96, "steps": 6}.items()
+
+
+def test_generate_needs_nothing_that_windows_lacks(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "resource", None)
+    monkeypatch.delattr(os, "getuid")
+    monkeypatch.setenv("USER", "someone")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "elsewhere"))
+    assert cli("generate", EXAMPLES / "preset.json", *ON_MINI, "--num-frames", 22).code == 0
+    compiling._keep_graphs_with_the_weights()
+    assert (cache_folder() / f"compiled-{getpass.getuser()}").is_dir()
 
 
 def test_without_its_lora_mini_ignores_the_timeline(tmp_path):

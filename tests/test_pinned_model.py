@@ -3,7 +3,9 @@
 import errno
 import hashlib
 import json
+import re
 import threading
+import time
 
 import huggingface_hub
 import pytest
@@ -13,7 +15,9 @@ from support import small, write_json
 
 import h3run
 from h3run.loader import download, pin
+from h3run.loader import hub as client
 from h3run.loader.hub import snapshot_folder
+from h3run.machine import doctor
 
 SHARD = "vae/diffusion_pytorch_model-00002-of-00002.safetensors"
 INDEX = "vae/diffusion_pytorch_model.safetensors.index.json"
@@ -68,7 +72,7 @@ def test_download_then_a_pinned_run_offline(hub, cli, generate, tmp_path, monkey
 
     assert cli("download").code == 0
     assert PIN.lora.file in hub.downloads and SHARD in hub.downloads
-    assert not {"FL2VA/model.safetensors", "README.md", "vae/remote.py"} & set(hub.downloads)
+    assert not {"Ref2VA/model.safetensors", "README.md", "vae/remote.py"} & set(hub.downloads)
 
     go_offline(monkeypatch)
     assert generate().code == 0 and build(tmp_path)["pinned"] is True
@@ -136,10 +140,17 @@ def test_a_folder_without_a_lora_never_runs_without_one(hub, generate, own_model
         ((403, "GatedRepo"), TOKEN, "your token's account has no access"),
         ((401, "RepoNotFound"), TOKEN, "refused your token"),
         ((404, "RevisionNotFound"), None, "does not have its pinned revision"),
+        ((402, "EgressLimitReached"), TOKEN, "download allowance is used up"),
+        ((402, ""), TOKEN, "download allowance is used up"),
+        ((403, ""), TOKEN, "forbidden (HTTP 403)"),
+        ((403, ""), None, "forbidden (HTTP 403)"),
+        ((429, ""), None, "Wait a few minutes"),
+        ((503, ""), None, "HTTP 503. Try again later"),
     ],
 )
 def test_each_refusal_gets_its_own_advice(hub, cli, monkeypatch, refusal, token, advice):
     hub.refusal = refusal
+    monkeypatch.setattr(time, "sleep", lambda _: None)
     if token:
         monkeypatch.setenv("HF_TOKEN", token)
     result = cli("download")
@@ -162,3 +173,64 @@ def test_a_full_disk_gets_its_own_advice_before_or_during(hub, cli, monkeypatch)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", no_space)
     assert "the disk is full" in cli("download").err
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refusing_xet_store_is_named(hub, cli, monkeypatch, status):
+    pytest.importorskip("hf_xet")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    hub.xet_refusal = status
+    result = cli("download")
+    advice = result.err.splitlines()[-1]
+    assert result.code == 1 and "Xet store" in advice and "HF_HUB_DISABLE_XET=1" in advice and "SIGNED" not in advice
+
+
+def test_a_gated_repositorys_hidden_hashes_are_never_stored_or_believed(hub, cli, tmp_path):
+    hub.hides_hashes = True
+    refused = cli("download")
+    assert refused.code == 1 and "Accept its terms" in refused.err and hub.downloads == []
+
+    hub.hides_hashes = False
+    client.listing(PIN.base)
+    [stored] = tmp_path.glob("cache/listings/*.json")
+    stored.write_text(re.sub('"[0-9a-f]{64}"', f'"{"*" * 64}"', stored.read_text()))  # as an earlier release left it
+    assert cli("download").code == 0 and len(hub.downloads) == len(set(hub.downloads))
+
+
+@pytest.mark.parametrize("own_folder", [False, True])
+def test_what_the_hubs_own_client_fetched_runs_offline_with_no_cache_of_ours(
+    hub, generate, tmp_path, monkeypatch, own_folder
+):
+    folder = tmp_path / "own" if own_folder else None
+    huggingface_hub.snapshot_download(PIN.base.repo, revision=PIN.base.revision, local_dir=folder, endpoint=hub.url)
+    client.fetch(PIN.lora, PIN.lora.file)
+    go_offline(monkeypatch)
+    (tmp_path / "cache").touch()  # so it cannot be written
+    result = generate(*(["--model", folder] if folder else []))
+    assert result.code == 0 and build(tmp_path)["pinned"] is True, result.err
+
+
+def test_download_needs_no_cache_of_ours(hub, cli, tmp_path):
+    (tmp_path / "cache").touch()
+    assert cli("download").code == 0
+
+
+def test_files_cached_under_another_revision_need_no_disk(hub, cli, monkeypatch):
+    cli("download")
+    snapshot_folder(PIN.base).rename(snapshot_folder(PIN.base).with_name("0" * 40))
+    hub.downloads.clear()
+    monkeypatch.setattr(download, "free_disk_bytes", lambda _: 1000)
+    assert cli("download").code == 0 and hub.downloads == []
+
+
+def test_doctor_holds_the_disk_against_what_is_still_to_fetch(hub, cli, monkeypatch):
+    def disk():
+        return doctor.Doctor(None, None, "cpu", "exact", lambda *_: None)._disk()
+
+    monkeypatch.setattr(doctor, "free_disk_bytes", lambda _: 69 * 2**30)
+    with monkeypatch.context() as offline:
+        go_offline(offline)
+        assert disk()[0] == "fail" and "135.0 GB is still to fetch, and 74.1 GB is free" in disk()[1]
+    cli("download")
+    go_offline(monkeypatch)
+    assert disk()[0] == "ok"

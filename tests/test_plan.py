@@ -4,6 +4,7 @@ import pytest
 from support import segments
 
 from h3run import InputError, plan
+from h3run.schedule.explain import describe_losses
 
 
 def runs(timeline):
@@ -132,10 +133,40 @@ def test_rollover_leaves_alone_what_was_meant(spans, states):
     assert [keys for keys, _ in runs(segments(*spans))] == states
 
 
-def test_changes_too_crowded_for_snap_name_their_segments_and_offer_max():
+def test_what_a_crowd_of_changes_loses_is_reported_and_an_error_only_if_strict():
     taps = [(frame, frame + 1, "WA"[frame % 2]) for frame in range(60, 72)]
-    with pytest.raises(InputError, match=r"^segments\[2\], segments\[3\], .*segments\[8\]: .* 7 times .*\"max\""):
-        plan(segments((0, 20, "S"), *taps, unit="frames"))
+    crowded = segments((0, 20, "S"), *taps, unit="frames")
+    slots = plan(crowded).slots
+    kept = [keys for keys, _ in groupby(slot.keys for slot in slots) if keys in ("W", "A")]
+    dropped = [keys for slot in slots for keys in slot.dropped or []]
+    assert len(kept) >= 5 and set(dropped) == {"W", "A"} and len(dropped) <= 6
+    assert all(("dropped" in slot.losses) == bool(slot.dropped) for slot in slots)
+    assert slots[:10] == plan(segments((0, 20, "S"), unit="frames")).slots[:10]
+    with pytest.raises(InputError, match=r"strict: .*\(dropped\), where there is no slot left for [WA]"):
+        plan(crowded, strict=True)
+
+
+def test_two_hands_share_boundaries_and_lose_no_press():
+    walking = [(start / 5, (start + 1) / 5, "WD"[start % 2]) for start in range(25)]
+    looking = [(start / 5 + 0.09, (start + 1) / 5 + 0.09, "JK"[start % 2]) for start in range(24)]
+    slots = plan(segments(*walking, *looking), strict=True).slots
+    for hand, presses in ((set("WD"), walking), (set("JK"), looking)):
+        told = [keys for keys, _ in groupby("".join(hand & set(slot.keys)) for slot in slots) if keys]
+        assert told == [keys for _, _, keys in presses]
+
+
+def test_an_hour_of_keys_that_change_every_millisecond_is_refused():
+    with pytest.raises(InputError, match="the keys change 3,599,999 times, and the limit is 500,000"):
+        plan({"fps": 1000, "frames": ["W", "S"] * 1_800_000})
+
+
+def test_only_a_single_pass_is_advised_to_count_in_slots_and_a_long_one_is_noted():
+    def advice(seconds):
+        return " ".join(describe_losses(plan(segments((0, 2.05, "W"), (2.05, seconds, "S")))))
+
+    assert '"slots"' in advice(5) and "shift" in advice(20) and '"slots"' not in advice(20)
+    assert "one pass of 481 frames" in plan(segments((0, 142, "W"), unit="slots")).notes[0]
+    assert not plan({"preset": "back"}).notes
 
 
 @pytest.mark.parametrize(

@@ -78,3 +78,17 @@ def test_presets(cli):
     assert {"preset": "back", "keys": "S", "clause": "the man walks backward, camera follows him"} in cli(
         "presets", "--json"
     ).json
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [({"width": 2048, "height": 2048}, "pixels"), ({"width": 4096, "num_frames": 481}, "video rows in one pass")],
+)
+def test_plan_refuses_the_sizes_that_generate_refuses(cli, tmp_path, fields, words):
+    result = cli("plan", write_json(tmp_path / "t.json", {"preset": "back", **fields}))
+    assert result.code == 2 and words in result.err
+
+
+@pytest.mark.parametrize("command", [[], ["plan"], ["generate"]])
+def test_help_shows_no_type_after_a_flag(cli, command):
+    assert "--help" in (shown := cli(*command, "--help").out) and "bool" not in shown.lower()

@@ -1,12 +1,14 @@
+import random
 from itertools import accumulate, combinations, groupby, pairwise
 
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import segments
 
-from h3run import InputError, plan
+from h3run import plan
 from h3run.schedule.grid import slot_start
-from h3run.schedule.snap import CrowdedChanges, place_changes
+from h3run.schedule.snap import Change, place_changes
 
 STATES = st.sampled_from(["W", "S", "A", "W+J", "L+F", "K", ""])
 POOLINGS = st.sampled_from(["snap", "max"])
@@ -17,21 +19,13 @@ def recordings(most_frames, longest_run=40):
     return runs.map(lambda runs: [keys for keys, frames in runs for _ in range(frames)][:most_frames])
 
 
-def planned_unless_crowded(timeline):
-    try:
-        return plan(timeline)
-    except InputError as error:
-        assert "too often" in str(error)
-        assume(False)
-
-
 def distinct(states):
     return [state for state, _ in groupby(states)]
 
 
 @given(recordings(600), POOLINGS, st.sampled_from([24, 30, 59.94, 12]))
 def test_slots_tile_the_frames(frames, pooling, fps):
-    planned = planned_unless_crowded({"frames": frames, "pooling": pooling, "fps": fps})
+    planned = plan({"frames": frames, "pooling": pooling, "fps": fps})
     shown = planned.shown_slots()
     assert shown[0].frames[0] == 0 and shown[-1].frames[1] >= planned.num_frames
     assert all(before.frames[1] == after.frames[0] for before, after in pairwise(shown))
@@ -52,7 +46,9 @@ def test_max_is_the_union_of_a_slots_frames(frames):
 def test_snap_keeps_every_state_in_order_and_invents_none(presses):
     times = list(accumulate((seconds for _, seconds in presses), initial=0))
     spans = [(start, end, keys) for (start, end), (keys, _) in zip(pairwise(times), presses, strict=True)]
-    told = distinct(slot.pooled for slot in planned_unless_crowded(segments(*spans)).shown_slots())
+    slots = plan(segments(*spans)).shown_slots()
+    assume(not any(slot.dropped for slot in slots))
+    told = distinct(slot.pooled for slot in slots)
     asked = [keys for keys, _ in presses]
     # Rollover may carry a key over a brief press of the other hand; nothing else may add or drop a state.
     assume(all(seconds > 0.101 for _, seconds in presses) or not any({"W+J", "L+F", "K"} & {keys} for keys in asked))
@@ -67,15 +63,12 @@ def test_snap_moves_least_and_ties_go_earlier(changes):
         moves = [abs(boundaries[index] - change) for index, change in zip(chosen, changes, strict=True)]
         if max(moves) <= 8:
             options.append((sum(moves), list(chosen)))
-    try:
-        assert place_changes(changes, boundaries) == min(options)[1]
-    except CrowdedChanges:
-        assert not options
+    assert place_changes(list(map(Change, changes, range(6))), [*boundaries, 39]) == min(options, default=(0, None))[1]
 
 
 @given(recordings(124), POOLINGS, st.sampled_from(["still", "hold"]))
 def test_a_passs_slots_fed_back_give_the_same_clauses(frames, pooling, gaps):
-    planned = planned_unless_crowded({"frames": frames, "pooling": pooling, "gaps": gaps})
+    planned = plan({"frames": frames, "pooling": pooling, "gaps": gaps})
     for field in ("pooled", "keys"):
         assert plan({"slots": [getattr(slot, field) for slot in planned.slots]}).clauses == planned.clauses
 
@@ -104,3 +97,22 @@ def test_typing_with_gaps_and_overlaps_gives_no_stop(presses):
     told = distinct(slot.keys for slot in plan(segments(*spans)).shown_slots())
     meant = distinct(key for key, _, _ in presses)
     assert told in (meant, [*meant, ""])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ten_minutes_of_brisk_play_keep_nearly_every_press_and_name_the_rest(seed):
+    draw, spans = random.Random(seed), []
+    for keys in ("WASD", "IJKL"):  # each hand presses twice a second
+        start, key = 0, keys[0]
+        while start < 598:
+            key = draw.choice(keys.replace(key, ""))
+            spans.append((start, end := start + draw.uniform(0.05, 0.6), key))
+            start = end + draw.uniform(0, 0.35)
+    slots = plan(segments(*spans)).shown_slots()
+    for key in "WASDIJKL":
+        asked = sum(keys == key for _, _, keys in spans)
+        told = sum(is_down for is_down, _ in groupby(key in slot.pooled for slot in slots))
+        assert asked * 0.99 <= told <= asked
+    for start, end, key in spans:
+        near = slots[max(0, int(start * 24 / 123 * 36) - 5) : int(end * 24 / 123 * 36) + 6]
+        assert any(key in slot.pooled or key in (slot.dropped or ()) for slot in near)

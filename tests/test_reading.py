@@ -1,9 +1,11 @@
 import json
+import random
+import struct
 
 import jsonschema
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 from support import EXAMPLES, segments, write_json
 
 import h3run
@@ -141,3 +143,55 @@ def test_a_bad_image_is_refused_by_name(tmp_path):
     for name, words in (reasons | {"strip": "too narrow"}).items():
         with pytest.raises(InputError, match=words):
             load_first_frame(tmp_path / f"{name}.png", (832, 480))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"preset": "back" // the usual\n}', "no comments"),
+        ('/* mine */ {"preset": "back"}', "no comments"),
+        ('{"preset": "back",\n}', "trailing comma"),
+        ('{"slots": ["W", "W", ]}', "trailing comma"),
+        ('{\u201cpreset\u201d: "back"}', "curly quotes"),
+        ('{"preset": "back\u201d,\n"seed": 1}', "curly quotes"),
+        ("{'preset': 'back'}", "single quotes"),
+    ],
+)
+def test_the_slips_of_hand_written_json_are_named(tmp_path, text, cause):
+    (path := tmp_path / "t.json").write_text(text, encoding="utf-8")
+    with pytest.raises(h3run.InputError, match=f"line \\d.*{cause}"):
+        h3run.plan(path)
+
+
+def display_p3():
+    """sRGB's profile has the same curve, so only its primaries change."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {
+        b"rXYZ": (0.51512, 0.2412, -0.00105),
+        b"gXYZ": (0.29198, 0.69225, 0.04189),
+        b"bXYZ": (0.1571, 0.06657, 0.78407),
+    }
+    for tag, xyz in primaries.items():
+        [start] = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, start + 8, *(round(value * 65536) for value in xyz))
+    return bytes(profile)
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("RGB", "png"), ("RGBA", "png"), ("P", "png"), ("RGB", "tiff")])
+def test_a_display_p3_first_frame_reaches_the_model_as_srgb(tmp_path, mode, suffix):
+    image = Image.new("RGB", (32, 32), (200, 70, 55))
+    (image.quantize() if mode == "P" else image.convert(mode)).save(
+        path := tmp_path / f"a.{suffix}", icc_profile=display_p3()
+    )
+    assert load_first_frame(path, (32, 32)).getpixel((0, 0)) == (217, 56, 45)
+
+
+def test_an_srgb_profile_changes_nothing_and_a_damaged_one_is_named(tmp_path):
+    image = Image.frombytes("RGB", (32, 32), random.Random(0).randbytes(3072))
+    image.save(
+        path := tmp_path / "a.png", icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    )
+    assert load_first_frame(path, (32, 32)).tobytes() == image.tobytes()
+    image.save(path, icc_profile=display_p3()[:100])
+    with pytest.raises(h3run.InputError, match="colour profile is damaged"):
+        load_first_frame(path, (32, 32))

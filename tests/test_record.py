@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import shutil
 
@@ -8,7 +10,7 @@ from support import CASES, ON_TINY, ROOT, TINY, segments, small, write_json
 import h3run
 from h3run.record import video as mp4
 from h3run.record.outputs import RunFiles
-from h3run.record.record import parse_record
+from h3run.record.record import before_any_path, parse_record
 
 av = pytest.importorskip("av")
 STORED = ROOT / "tests/fixtures/format-1"
@@ -36,6 +38,7 @@ def test_verify_holds_and_an_own_model_is_not_checked(cli, made):
     [
         (["result", "video_sha256"], "0" * 64, "video"),
         (["result", "ended"], "yesterday", "record"),
+        (["result", "passes", 0, "seed"], 1, "clauses"),
         (["request", "first_frame_sha256"], "0" * 64, "first frame"),
         (["clauses", 3], "the man jumps", "clauses"),
         (["request", "timeline", "slots", 0], "D", "clauses"),
@@ -63,17 +66,113 @@ def test_verify_notices_a_changed_video(made, damage):
     assert statuses(made.video)["video"] == "fails"
 
 
-def test_the_record_travels_inside_the_video_even_through_a_remux(cli, made, tmp_path):
-    with av.open(str(made.video)) as source, av.open(str(tmp_path / "alone.mp4"), "w") as copy:
+def remuxed(video, path, change=lambda stream: None, frames=slice(None)):
+    """The same packets and tags in another file, as `ffmpeg -c copy` makes it."""
+    with av.open(str(video)) as source, av.open(str(path), "w") as copy:
         copy.metadata.update(source.metadata)
-        stream = copy.add_stream_from_template(source.streams.video[0])
-        for packet in source.demux(video=0):
-            if packet.size:
-                packet.stream = stream
-                copy.mux(packet)
-    assert RunFiles(tmp_path / "alone.mp4").read_record() == made.read_record().with_result(video_sha256=None)
-    assert statuses(tmp_path / "alone.mp4").items() >= {"video": "not checked", "mask": "holds"}.items()
-    assert cli("verify", "alone.mp4").code == 0
+        streams = {stream.type: copy.add_stream_from_template(stream) for stream in source.streams}
+        change(streams["video"])
+        packets = [packet for packet in source.demux() if packet.size]
+        pictures = [packet for packet in packets if packet.stream.type == "video"]
+        for packet in pictures[frames] + [packet for packet in packets if packet.stream.type == "audio"]:
+            packet.stream = streams[packet.stream.type]
+            copy.mux(packet)
+    return path
+
+
+def test_by_default_no_video_holds_a_word_of_its_users_and_none_holds_a_path(cli, tmp_path):
+    model = shutil.copytree(TINY, tmp_path / "alice smith/model")
+    timeline = write_json(tmp_path / "t.json", small(prompt="A secret."))
+    request = ["generate", timeline, "--model", model, "--checkpoint", model / "lora.safetensors", "--overlay"]
+    assert cli(*request, "--out", "plain.mp4").code == cli(*request, "--out", "with.mp4", "--embed-record").code == 0
+    videos = {path.name: path.read_bytes() for path in tmp_path.glob("*.mp4")}
+    assert len(videos) == 4 and not any(b"alice" in content for content in videos.values())
+    assert [name for name, content in videos.items() if b"secret" in content or b"the man" in content] == ["with.mp4"]
+    assert cli("verify", "plain.mp4").code == cli("verify", "with.mp4").code == 0
+    assert "has no record inside it" in cli(*request, "--out", "plain.mp4", "--embed-record").err
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("cannot write to /home/alice smith/out: full", "cannot write to …"),
+        ("the checkpoint 'C:\\Users\\alice\\a' is", "the checkpoint '…"),
+        ("see https://example.org/a/b, 1/2 and/or this", "see https://example.org/a/b, 1/2 and/or this"),
+    ],
+)
+def test_an_error_that_is_passed_on_ends_before_any_path(message, shown):
+    assert before_any_path(message).removesuffix(" (the rest names a local file)") == shown
+
+
+@pytest.fixture
+def with_record(runner, tmp_path):
+    return runner.generate(small(), tmp_path / "whole/v.mp4", embed_record=True).video
+
+
+def test_an_embedded_record_travels_through_a_remux(cli, with_record, tmp_path):
+    alone, beside = remuxed(with_record, tmp_path / "alone.mp4"), RunFiles(with_record).read_record()
+    assert RunFiles(alone).read_record() == beside.without_paths().with_result(video_sha256=None)
+    assert statuses(alone).items() >= {"video": "holds", "mask": "holds"}.items() and cli("verify", alone).code == 0
+    assert h3run.evaluate(alone).evidence[1].standing == "cleared"
+
+
+@pytest.mark.parametrize("change", ["cut", "flipped", "half the file"])
+def test_a_changed_video_is_not_taken_for_the_one_in_its_embedded_record(cli, with_record, tmp_path, change):
+    path = tmp_path / "changed.mp4"
+    if change == "cut":
+        remuxed(with_record, path, frames=slice(21))
+    elif change == "flipped":
+        remuxed(with_record, path, lambda stream: stream.set_display_rotation(0, hflip=True))
+    else:
+        path.write_bytes(with_record.read_bytes()[:-10_000])
+    assert statuses(path)["video"] == "fails" and cli("verify", path).code == 1
+    assert cli("evaluate", path).code == 2
+
+
+def test_an_old_video_alone_still_reads_but_cannot_be_vouched_for(cli, tmp_path):
+    alone = shutil.copy(STORED / "chained.mp4", tmp_path)
+    assert statuses(alone).items() >= {"video": "not checked", "clauses": "holds"}.items()
+    assert cli("verify", alone).code == 1 and h3run.evaluate(alone).evidence[1].standing == "not checked"
+    assert statuses(remuxed(alone, tmp_path / "cut.mp4", frames=slice(100)))["video"] == "fails"
+
+
+def test_a_colon_in_a_videos_name_is_no_protocol(cli, tmp_path):
+    timeline = write_json(tmp_path / "t.json", small())
+    assert cli("generate", timeline, *ON_TINY, "--out", "take-07:08.mp4", "--overlay").code == 0
+    assert cli("verify", "take-07:08.mp4").code == 0
+
+
+COLOURS = [(200, 30, 40), (20, 180, 60), (30, 60, 220), (240, 220, 20), (40, 40, 40), (128, 128, 128)]
+PIXELS_OF_A_VIDEO = """async ([source, places]) => {
+    const video = Object.assign(document.createElement("video"), {src: source, muted: true});
+    await new Promise((shown) => { video.requestVideoFrameCallback(shown); video.play(); });
+    const canvas = new OffscreenCanvas(video.videoWidth, video.videoHeight).getContext("2d");
+    canvas.drawImage(video, 0, 0);
+    return places.map((x) => [...canvas.getImageData(x, 10, 1, 1).data].slice(0, 3));
+}"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
+@pytest.mark.parametrize(("width", "height"), [(384, 96), (1344, 768)])
+def test_a_browser_shows_the_models_own_colours(tmp_path, width, height):
+    from playwright.sync_api import sync_playwright
+
+    band = width // len(COLOURS)
+    frames = np.broadcast_to(np.repeat(np.array(COLOURS, np.uint8), band, axis=0), (4, height, width, 3))
+    with mp4.SilentWriter(silent := io.BytesIO(), width, height) as writer:
+        writer.add(np.ascontiguousarray(frames))
+        writer.finish()
+    mp4.join(tmp_path / "v.mp4", [mp4.Piece(silent.getvalue(), range(4), np.zeros((2, 5333), np.float32))], 32000)
+    source = "data:video/mp4;base64," + base64.b64encode((tmp_path / "v.mp4").read_bytes()).decode()
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
+        shown = page.evaluate(PIXELS_OF_A_VIDEO, [source, list(range(band // 2, width, band))])
+    assert np.abs(np.array(shown) - COLOURS).max() <= 3
+
+
+def test_a_video_is_encoded_as_well_as_upstreams(made):
+    with av.open(str(made.video)) as file:
+        assert b"crf=10.0" in made.video.read_bytes() and file.streams.audio[0].bit_rate > 150_000
 
 
 def test_an_hours_record_fits_inside_a_video(made, tmp_path):
@@ -154,6 +253,13 @@ def test_replay_names_what_differs_and_refuses_other_weights(cli, made, own_mode
     assert refused.code == 2 and "scheduler/scheduler_config.json" in refused.err
     told = cli("replay", made.video, "--model", own_model, "--out", "b.mp4", "--allow-different-weights", "--json").json
     assert not told["identical"] and any("weights_sha256" in difference for difference in told["differences"])
+
+
+def test_a_second_replay_does_not_pass_off_the_first(cli, made):
+    assert "denoise: done" in cli("replay", made.video).err
+    second = cli("replay", made.video)
+    assert second.code == 2 and "bit for bit" not in second.err and "--overwrite" in second.err
+    assert "denoise: done" in cli("replay", made.video, "--overwrite").err
 
 
 def test_replay_needs_the_same_first_frame_and_spares_the_original(cli, made):

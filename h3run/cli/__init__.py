@@ -4,9 +4,10 @@ import gc
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from h3run.cli import bench, convert, doctor, download, evaluate, experiment, generate, plan, reference, replay, verify
 from h3run.cli.output import SayHandler, in_flags, say
@@ -14,7 +15,28 @@ from h3run.cli.stopping import stopping_on_signals
 from h3run.errors import H3RunError, InputError
 from h3run.progress import log
 
+
+class _BareFlags(TyperCommand):
+    """typer would show `<bool>` after a flag, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_flags_types(super().get_params(ctx))
+
+
+class _BareFlagsGroup(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_flags_types(super().get_params(ctx))
+
+
+def _without_flags_types(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
 app = typer.Typer(
+    cls=_BareFlagsGroup,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -26,7 +48,7 @@ for panel, commands in {
     "This machine": (download.download, doctor.doctor, bench.bench),
 }.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(cls=_BareFlags, rich_help_panel=panel)(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -7,22 +7,37 @@ from typing import Annotated, Any
 import typer
 
 from h3run.cli.output import say
+from h3run.errors import InputError
 from h3run.schedule import convert as formats
+from h3run.schedule.formats.conversion import Conversion
+from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import Unit
 
 
 def convert(
-    file: Annotated[Path, typer.Argument(help="A T8, LightX2V or ABot JSON file, or a CSV of start, end, keys.")],
+    file: Annotated[Path | None, typer.Argument(help="The other tool's file.", show_default=False)] = None,
+    actions: Annotated[
+        str | None, typer.Option(help='In place of a file, text such as "0-2: forward; 1-3: pan-left".', metavar="TEXT")
+    ] = None,
     unit: Annotated[
-        Unit | None, typer.Option(help="What a CSV's times count. Default: seconds.", case_sensitive=False)
+        Unit | None, typer.Option(help="What a CSV's times or a bare list's entries count.", case_sensitive=False)
     ] = None,
     fps: Annotated[
         float | None, typer.Option(help="The rate that frame numbers count in, if the file has none.")
     ] = None,
 ) -> None:
-    """Print another tool's timeline as one of ours."""
-    conversion = formats.convert(file, unit, fps)
-    say(f"Read as {conversion.source_format}.", *conversion.notes)
+    """Print another tool's timeline as one of ours.
+
+    It reads T8's list or a saved ComfyUI workflow with it, LightX2V's config, ABot's action.json, h3-hrx's key lists,
+    tick lists of move and view, upstream's .npy action matrix, WAS's text, and a CSV of start, end and keys.
+    """
+    if file is not None and actions is None:
+        conversion = formats.convert(file, unit, fps)
+    elif actions is not None and (file, unit, fps) == (None, None, None):
+        conversion = Conversion(load_timeline({}, actions=actions).model_dump(mode="json", exclude_unset=True))
+    else:
+        raise InputError("give a file, or else --actions alone")
+    say(*conversion.notes)
     print("{\n" + ",\n".join(f'  "{name}": {_value(value)}' for name, value in conversion.fields.items()) + "\n}")
 
 

@@ -23,4 +23,4 @@ def doctor(
 
     with showing_progress() as progress:
         checks = list(Doctor(model, checkpoint, device, profile, progress).examine(rehash))
-    end_with_checks(checks, "fail", as_json)
+    end_with_checks(checks, any(check.status == "fail" for check in checks), as_json)

@@ -41,6 +41,7 @@ def experiment(
     out: Annotated[Path, typer.Option(help="Where the experiment's own folder is made.", metavar="FOLDER")] = Path(),
     overwrite: options.Overwrite = False,
     save_latents: options.SaveLatents = False,
+    embed_record: options.EmbedRecord = False,
     overlay: options.Overlay = False,
     strict: options.Strict = False,
     as_json: options.Json = False,
@@ -82,7 +83,12 @@ def experiment(
         is_lead = Processes.launched().is_lead
         if is_lead:
             say(*planned.notes(), *filter(None, [read_card(model).notice]))
-        runs = run_batch(planned.begin(), Saving(overwrite, save_latents), lambda run: finish(run, overlay), STOPPING)
+        runs = run_batch(
+            planned.begin(),
+            Saving(overwrite, save_latents, embed_record, overlay),
+            lambda run: finish(run, overlay),
+            STOPPING,
+        )
         if not is_lead:
             return
         results = planned.conclude(runs, progress)

@@ -30,6 +30,7 @@ def generate(
     first_frame: options.FirstFrame = None,
     prompt: options.Prompt = None,
     preset: options.Preset = None,
+    actions: options.Actions = None,
     num_frames: options.NumFrames = None,
     duration: options.Duration = None,
     steps: options.Steps = None,
@@ -48,12 +49,14 @@ def generate(
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     save_latents: options.SaveLatents = False,
+    embed_record: options.EmbedRecord = False,
     overlay: options.Overlay = False,
     strict: options.Strict = False,
     as_json: options.Json = False,
 ) -> None:
     """Make videos, each with its record beside it. Given again, it goes on from what is finished."""
-    from h3run.record.outputs import RunFiles, Saving, video_paths
+    from h3run.record.naming import video_paths
+    from h3run.record.outputs import RunFiles, Saving
     from h3run.runner.job import prepare
 
     card, chosen_seeds = read_card(model), options.chosen_seeds(seed, seeds)
@@ -68,6 +71,7 @@ def generate(
             first_frame=first_frame,
             prompt=prompt,
             preset=preset,
+            actions=actions,
             num_frames=num_frames,
             duration=duration,
             steps=steps,
@@ -100,7 +104,9 @@ def generate(
             progress=progress,
         )
         tasks = [Task(runner, job, video) for job, video in zip(jobs, videos, strict=True)]
-        runs = run_batch(tasks, Saving(overwrite, save_latents), lambda run: finish(run, overlay), STOPPING)
+        runs = run_batch(
+            tasks, Saving(overwrite, save_latents, embed_record, overlay), lambda run: finish(run, overlay), STOPPING
+        )
     if not is_lead:
         return
     if as_json:

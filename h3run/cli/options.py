@@ -19,6 +19,10 @@ _TIMELINE, _MODEL, _OUTPUT = "Override the timeline", "Model", "Output"
 FirstFrame = Annotated[Path | None, _flag("--first-frame", _TIMELINE, "The image to start from.", "IMAGE")]
 Prompt = Annotated[str | None, _flag("--scene-prompt", _TIMELINE, "The scene, in words.")]
 Preset = Annotated[str | None, _flag("--action-preset", _TIMELINE, "Replace the actions: see `h3run presets`.", "NAME")]
+Actions = Annotated[
+    str | None,
+    _flag("--actions", _TIMELINE, 'Replace the actions, in seconds: "0-2: forward; 1-3: pan-left fast".', "TEXT"),
+]
 NumFrames = Annotated[int | None, _flag("--num-frames", _TIMELINE, "One pass of this many frames, 17k+5.")]
 Duration = Annotated[float | None, _flag("--duration", _TIMELINE, "Seconds to hold a preset for.")]
 Steps = Annotated[int | None, _flag("--steps", _TIMELINE, "Denoising steps. Default: 50.")]
@@ -48,9 +52,12 @@ ResidentBlocks = Annotated[
 Out = Annotated[Path | None, _flag("--out", _OUTPUT, "An .mp4 path, or a folder.")]
 Overwrite = Annotated[bool, _flag("--overwrite", _OUTPUT, "Replace existing videos.")]
 SaveLatents = Annotated[bool, _flag("--save-latents", _OUTPUT, "Also write NAME.latents.safetensors.")]
+EmbedRecord = Annotated[
+    bool, _flag("--embed-record", _OUTPUT, "Put the record in the MP4 too, with your prompt but no paths.")
+]
 Overlay = Annotated[bool, _flag("--overlay", _OUTPUT, "Also write NAME.overlay.mp4, with the keys drawn on.")]
 Json = Annotated[bool, _flag("--json", None, "Print the result as JSON.")]
-Strict = Annotated[bool, _flag("--strict", None, "Refuse a timeline with a conflict or an order loss.")]
+Strict = Annotated[bool, _flag("--strict", None, "Refuse a timeline whose keys are cancelled, merged or dropped.")]
 
 
 def parse_numbers(written: str, flag: str) -> list[int]:

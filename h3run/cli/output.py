@@ -11,7 +11,17 @@ from typing import Any, NoReturn
 import typer
 
 _SETTINGS = (
-    *("allow_different_weights", "checkpoint", "embed_record", "first_frame", "fps", "memory_cap", "model", "out"),
+    *(
+        "actions",
+        "allow_different_weights",
+        "checkpoint",
+        "embed_record",
+        "first_frame",
+        "fps",
+        "memory_cap",
+        "model",
+        "out",
+    ),
     *("overwrite", "precision", "profile", "resident_blocks", "timeline", "unit"),
 )
 _FLAGS = {name: f"--{name.replace('_', '-')}" for name in _SETTINGS} | {"prompt": "--scene-prompt"}
@@ -52,9 +62,8 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def end_with_checks(checks: Sequence[Any], failing_status: str, as_json: bool) -> NoReturn:
-    """Show each check's name, status and detail, and exit 1 if any failed."""
-    failed = any(check.status == failing_status for check in checks)
+def end_with_checks(checks: Sequence[Any], failed: bool, as_json: bool) -> NoReturn:
+    """Show each check's name, status and detail, and exit."""
     if as_json:
         show_json(
             {"ok": not failed, "checks": [asdict(check) | {"detail": in_flags(check.detail)} for check in checks]}

@@ -29,6 +29,7 @@ def plan(
     as_json: options.Json = False,
     strict: options.Strict = False,
     preset: options.Preset = None,
+    actions: options.Actions = None,
     num_frames: options.NumFrames = None,
     duration: options.Duration = None,
     first_frame: options.FirstFrame = None,
@@ -37,10 +38,13 @@ def plan(
 ) -> None:
     """Show what the model will be told, and what is lost on the way. Needs no weights."""
     source = timeline or {"preset": "forward"}
-    loaded = load_timeline(source, preset=preset, num_frames=num_frames, duration=duration, first_frame=first_frame)
+    loaded = load_timeline(
+        source, preset=preset, actions=actions, num_frames=num_frames, duration=duration, first_frame=first_frame
+    )
+    defaults = read_card(model).defaults
     with errors_in_timeline(source):
-        planned = planner.plan(loaded, strict=strict)
-    notes = planned.notes + _image_notes(loaded, read_card(model).defaults)
+        planned = planner.plan(loaded.with_defaults(defaults), strict=strict)
+    notes = planned.notes + _image_notes(loaded, defaults)
     route_rows = _routes(planned, load_patch(patch), route_slots or "0-1") if routes or route_slots else None
     if plot:
         from h3run.schedule.plot import plot_plan

@@ -26,19 +26,20 @@ def replay(
     resident_blocks: options.ResidentBlocks = None,
     overwrite: options.Overwrite = False,
     save_latents: options.SaveLatents = False,
+    embed_record: options.EmbedRecord = False,
     as_json: options.Json = False,
 ) -> None:
     """Make a video again from its record, and say whether the latents came out the same."""
+    from h3run.record.outputs import Saving
     from h3run.runner.replay import replay as make_again
 
     with showing_progress() as progress:
         result = make_again(
             video,
             out or video.with_name(f"{video.stem}-replay.mp4"),
+            Saving(overwrite, save_latents, embed_record),
             first_frame=first_frame,
             allow_different_weights=allow_different_weights,
-            overwrite=overwrite,
-            save_latents=save_latents,
             model=model,
             checkpoint=checkpoint,
             device=device,

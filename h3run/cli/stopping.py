@@ -18,6 +18,7 @@ STOPPING = Event()
 def stopping_on_signals() -> Iterator[None]:
     """A signal unwinds the stack, so that scratch files are removed, and the command exits as shells expect."""
     received = []
+    STOPPING.clear()
 
     def stop(number: int, frame: FrameType | None) -> None:
         received.append(number)

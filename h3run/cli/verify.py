@@ -12,7 +12,9 @@ from h3run.cli.output import end_with_checks
 def verify(
     video: Annotated[Path, typer.Argument(help="A video that h3run made.")], as_json: options.Json = False
 ) -> None:
-    """Check a video against its record. Exits 1 only if a check fails. Needs no weights."""
+    """Check a video against its record. Exits 1 if a check fails, or the video itself cannot be checked."""
+    from h3run.record.verify import is_verified
     from h3run.record.verify import verify as run_checks
 
-    end_with_checks(run_checks(video), "fails", as_json)
+    checks = run_checks(video)
+    end_with_checks(checks, not is_verified(checks), as_json)

@@ -16,11 +16,13 @@ from h3run.experiment.results import ArmResult, Results, RunResult
 from h3run.files import json_sha256, write_whole
 from h3run.loader.folder import read_card
 from h3run.progress import Progress
-from h3run.record.outputs import RunFiles, pixels_sha256
+from h3run.record.outputs import RunFiles
+from h3run.record.record import before_any_path
 from h3run.runner.batch import Task
 from h3run.runner.job import Job, prepare
 from h3run.runner.runner import Run, Runner
 from h3run.schedule.explain import describe_losses
+from h3run.schedule.first_frame import pixels_sha256
 
 REPORT, RESULTS, DEFINITION = "report.html", "results.json", "experiment.json"
 
@@ -133,7 +135,9 @@ class Experiment:
         run, job = runs[self._video(arm.name, seed)], self._judged_by(arm)
         record = run.record.relative_to(self.folder).as_posix()
         if run.error:
-            return RunResult(seed=seed, outcome="run failed", video=None, record=record, error=run.error)
+            return RunResult(
+                seed=seed, outcome="run failed", video=None, record=record, error=before_any_path(run.error)
+            )
         evaluation = evaluate(run.video, job.timeline, self.definition.criteria)
         other = runs.get(self._video(against(self.definition, arm) or "", seed))
         return RunResult(

@@ -8,12 +8,13 @@ from pydantic import BaseModel
 from h3run.errors import InputError
 from h3run.experiment.flow import measure_flow
 from h3run.experiment.judge import Criteria, Stretch, Verdict, flow_by_slot, judge, overall
-from h3run.files import file_sha256
 from h3run.loader.pin import load_pin
 from h3run.record.outputs import RunFiles
 from h3run.record.record import Record
+from h3run.record.verify import pictures_match
 from h3run.record.video import embedded_record
 from h3run.schedule import grid
+from h3run.schedule.explain import describe_lost_input
 from h3run.schedule.plan import Plan
 from h3run.schedule.planner import plan
 from h3run.schedule.reading import TimelineSource
@@ -45,7 +46,8 @@ def evaluate(video: str | Path, timeline: TimelineSource | None = None, criteria
     """Against its own record's plan, or with `timeline`, any video against that."""
     files, criteria = RunFiles(Path(video)), criteria or Criteria()
     record = files.read_record() if embedded_record(files.video) or files.record.is_file() else None
-    if record and files.record.is_file() and record.result.video_sha256 != file_sha256(files.video):
+    match = record and pictures_match(files.video, record)
+    if match is False:  # it was cut, flipped or replaced since
         record = None
     if timeline is not None:
         planned = plan(timeline)
@@ -62,7 +64,7 @@ def evaluate(video: str | Path, timeline: TimelineSource | None = None, criteria
         )
     stretches = judge(planned, flow, criteria)
     verdict = overall(stretch.verdict for stretch in stretches)
-    evidence = [_input(planned, record, stretches), _mechanism(record, verdict)]
+    evidence = [_input(planned, record, stretches), _mechanism(record if match else None, verdict)]
     evidence.append(_model(verdict, evidence))
     return Evaluation(
         verdict=verdict,
@@ -83,12 +85,12 @@ def _input(planned: Plan, record: Record | None, stretches: list[Stretch]) -> Ev
         return evidence("at fault", "the video was made from other clauses than this timeline's")
     lossy = [slot for slot in planned.shown_slots() if slot.lost_input]
     if not lossy:
-        return evidence("cleared", "no keys were cancelled or merged")
+        return evidence("cleared", "no keys were cancelled, merged or dropped")
     failed = [stretch.frames for stretch in stretches if stretch.verdict == "fail"]
     # A loss explains a failure only where it is in or beside the stretch that failed.
     near = [slot for slot in lossy if any(slot.frames[0] <= end and slot.frames[1] >= start for start, end in failed)]
     first = (near or lossy)[0]
-    found = f"{first.pooled} at {first.frames[0] / grid.FPS:.2f} s reached the model as {first.clause!r}"
+    found = f"at {first.frames[0] / grid.FPS:.2f} s {describe_lost_input(first)}"
     if failed and not near:
         return evidence("cleared", f"{found}, but that is away from what failed")
     return evidence("at fault", f"{found}; `h3run plan` shows every loss")
@@ -99,7 +101,7 @@ def _mechanism(record: Record | None, verdict: Verdict) -> Evidence:
         return Evidence(suspect="mechanism", standing=standing, reason=reason)
 
     if record is None or not record.routing:
-        return evidence("not checked", "there is no record of a probe")
+        return evidence("not checked", "there is no record of a probe that is known to be this video's")
     departures = {
         "no clauses": not record.clauses,
         f"the patch {record.request.patch}": record.build.patch_sha256 != load_pin().patch_sha256,

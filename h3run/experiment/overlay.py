@@ -1,7 +1,6 @@
 """A second video, with the keys and the clause drawn under the picture."""
 
 import math
-import tempfile
 import textwrap
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from h3run.files import whole_file
 from h3run.record import video as mp4
 from h3run.record.outputs import RunFiles
+from h3run.record.ownership import SideFiles, overlay_mark
 from h3run.record.record import Record
 from h3run.schedule.keys import keys_by_clause
 
@@ -28,18 +28,19 @@ _BACK, _UP, _DOWN, _LOST, _TEXT = "#14171c", "#2b313a", "#2f8cff", "#d1342f", "#
 def ensure_overlay(video: Path) -> Path:
     """Write NAME.overlay.mp4 unless it is there: replacing a video removes its overlay."""
     files = RunFiles(video)
+    SideFiles(files).check_replaceable(files.overlay)
     if files.overlay.exists():
         return files.overlay
     record = files.read_record()
     height, width, _ = next(mp4.read_frames(video)).shape
     zoom = math.ceil(_LEAST_WIDTH / width)
-    with tempfile.TemporaryFile(dir=video.parent) as silent, whole_file(files.overlay) as finished:
+    with whole_file(files.overlay) as finished, finished.with_name("silent").open("w+b") as silent:
         with mp4.SilentWriter(silent, width * zoom, height * zoom + _PANEL_HEIGHT) as writer:
             for frames in _frames(video, record, zoom):
                 writer.add(frames)
             writer.finish()
         silent.seek(0)
-        mp4.with_sound_of(finished, silent, video)
+        mp4.with_sound_of(finished, silent, video, overlay_mark(record))
     return files.overlay
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from h3run.experiment.results import Results
 from h3run.files import write_whole
+from h3run.record.outputs import record_in
 from h3run.schedule.keys import keys_by_clause
 from h3run.schedule.plan import Plan
 
@@ -40,11 +41,16 @@ def write_report(path: Path, results: Results, plans: Mapping[str, Plan], first_
         first_frame=_data_url("image/jpeg", picture.getvalue()),
         embedded=embedded,
         video_url=lambda name: _data_url("video/mp4", (folder / name).read_bytes()) if embedded else name,
-        record_text=lambda name: (folder / name).read_text(encoding="utf-8") if (folder / name).is_file() else "",
+        record_text=lambda name: _record_text(folder / name),
         flow_scale=max([_LEAST_FLOW_SCALE, *speeds]),
         error_scale=max([1.0, *errors]),
     )
     write_whole(path, page)
+
+
+def _record_text(path: Path) -> str:
+    record = record_in(path)
+    return record.without_paths().model_dump_json(indent=1) if record else ""
 
 
 def _slots(plan: Plan) -> list[dict[str, object]]:

@@ -12,6 +12,8 @@ from h3run.loader.pin import Repository, load_pin
 from h3run.progress import Progress
 from h3run.resources import free_disk_bytes
 
+WHOLE_DOWNLOAD_BYTES = 135 * 10**9
+
 
 @dataclass(frozen=True)
 class PinnedFile:
@@ -26,6 +28,14 @@ class PinnedFile:
     @property
     def is_here(self) -> bool:
         return self.path.is_file() and self.path.stat().st_size == self.listed.size
+
+    @property
+    def missing_bytes(self) -> int:
+        """Nothing, too, if the cache has the same content under another revision: the client then only links to it."""
+        blob = (
+            hub.snapshot_folder(self.repository).parents[1] / "blobs" / str(self.listed.sha256 or self.listed.git_sha1)
+        )
+        return 0 if self.is_here or (blob.is_file() and blob.stat().st_size == self.listed.size) else self.listed.size
 
     def fetch(self) -> None:
         """Replaces whatever is in the cache."""
@@ -45,7 +55,15 @@ def pinned_files() -> list[PinnedFile]:
 
 
 def missing_bytes(files: list[PinnedFile]) -> int:
-    return sum(file.listed.size for file in files if not file.is_here)
+    return sum(file.missing_bytes for file in files)
+
+
+def bytes_to_fetch() -> int:
+    """Where the Hub cannot tell, all of it."""
+    try:
+        return missing_bytes(pinned_files())
+    except RunError:
+        return WHOLE_DOWNLOAD_BYTES
 
 
 def download(files: list[PinnedFile], progress: Progress) -> None:

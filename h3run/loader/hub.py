@@ -1,13 +1,17 @@
 """The pinned files on the Hugging Face Hub and in its cache. Imports no torch."""
 
 import errno
+import json
+import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Annotated
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from h3run.errors import H3RunError, RunError, is_disk_full
 from h3run.files import write_whole
@@ -21,8 +25,8 @@ class Listed(BaseModel, frozen=True):
     """What the Hub says of a file: large ones have a SHA-256, small ones only their Git hash."""
 
     size: int
-    sha256: str | None = None
-    git_sha1: str | None = None
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    git_sha1: Annotated[str, Field(pattern="^[0-9a-f]{40}$")] | None = None
 
     def matches(self, path: Path, sha256: str) -> bool:
         if path.stat().st_size != self.size:
@@ -33,6 +37,7 @@ class Listed(BaseModel, frozen=True):
 Listing = dict[str, Listed]
 _REACH_SECONDS = 10
 _LISTING = TypeAdapter(Listing)
+_LOG_IN = "set HF_TOKEN, or run `hf auth login`"
 
 
 def snapshot_folder(repository: Repository) -> Path:
@@ -44,22 +49,43 @@ def page_of(repository: Repository) -> str:
     return f"https://huggingface.co/{repository.repo}"
 
 
-def listing(repository: Repository) -> Listing:
-    """The hashes of a revision's model files. Stored, because offline the Hub client trusts whatever is cached."""
+def listing(repository: Repository, copy: Path | None = None) -> Listing:
+    """The hashes of a revision's model files. Stored, because offline the Hub client trusts whatever is cached.
+
+    `copy` is a folder that `hf download --local-dir` may have filled.
+    """
     stored = cache_folder() / "listings" / f"{repository.repo.replace('/', '--')}@{repository.revision}.json"
     with suppress(OSError, ValidationError):
         return _LISTING.validate_json(stored.read_bytes())
+    clients_folders = [snapshot_folder(repository).parents[1], *([copy / ".cache/huggingface"] if copy else [])]
+    for folder in clients_folders:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return _clients_listing(folder / "trees" / f"{repository.revision}.json")
+    files = _hubs_listing(repository)
+    with suppress(OSError):  # a cache that cannot be written costs a request for each run
+        write_whole(stored, _LISTING.dump_json(files, indent=1).decode())
+    return files
+
+
+def _clients_listing(tree: Path) -> Listing:
+    """As `hf download` left it. The client's own reader of this file leaves out the SHA-256s."""
+    return {
+        name: Listed(size=file["size"], sha256=file.get("lfs_sha256"), git_sha1=file["blob_id"])
+        for name, file in json.loads(tree.read_bytes())["files"].items()
+        if is_model_file(name)
+    }
+
+
+def _hubs_listing(repository: Repository) -> Listing:
     with _advice(repository):
         # The listing call retries for half a minute, which a machine with no network would pay on every run.
         huggingface_hub.get_session().head(constants.ENDPOINT, timeout=_REACH_SECONDS)
         tree = huggingface_hub.HfApi().list_repo_tree(repository.repo, recursive=True, revision=repository.revision)
-        files = {
+        return {
             file.path: Listed(size=file.size, sha256=file.lfs.sha256 if file.lfs else None, git_sha1=file.blob_id)
             for file in tree
             if isinstance(file, huggingface_hub.RepoFile) and is_model_file(file.path)
         }
-        write_whole(stored, _LISTING.dump_json(files, indent=1).decode())
-    return files
 
 
 def fetch(repository: Repository, name: str, again: bool = False) -> Path:
@@ -81,26 +107,50 @@ def _advice(repository: Repository) -> Iterator[None]:
         raise _explain(error, repository) from error
 
 
-def _explain(error: Exception, repository: Repository) -> H3RunError:
-    name, page = repository.repo, page_of(repository)
-    log_in = "set HF_TOKEN, or run `hf auth login`"
+def _explain(error: BaseException, repository: Repository) -> H3RunError:
+    # The client wraps most refusals in an error that says only that the file is not cached.
+    while isinstance(error, errors.LocalEntryNotFoundError | ValueError) and error.__cause__:
+        error = error.__cause__
+    return RunError(f"cannot fetch {repository.repo}: {_what_to_do(error, repository)}")
+
+
+def _what_to_do(error: BaseException, repository: Repository) -> str:
+    """Never with the error's own text, which can hold a signed address."""
+    page, kept = page_of(repository), "Finished files are kept"
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    # To those without access, a gated repository lists its hashes as asterisks.
+    is_gated = isinstance(error, errors.GatedRepoError | ValidationError)
     if is_disk_full(error):
-        advice = "the disk is full. Free some space, or set HF_HOME to a larger disk; finished files are kept"
-    elif isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
-        advice = f"the cache cannot be written ({error}). Set HF_HOME to a folder of your own"
-    elif status in (401, 403) and huggingface_hub.get_token() is None:
-        advice = f"it needs a Hugging Face token, and none is set. Accept its terms at {page}, then {log_in}"
-    elif isinstance(error, errors.GatedRepoError):
-        advice = f"it is gated, and your token's account has no access. Accept its terms at {page}"
-    elif status in (401, 403):
-        advice = f"the Hub refused your token. Make a new one that may read it, then {log_in}"
-    elif status == 404:
-        advice = f"the Hub does not have its pinned revision {repository.revision}, or a file of it. See {page}"
-    elif constants.HF_HUB_OFFLINE:
-        advice = "HF_HUB_OFFLINE is set. Unset it, and run `h3run download` once with a network"
-    else:
-        # The error's own text can hold a signed address.
-        cause = f"HTTP {status}" if status else type(error.__cause__ or error).__name__
-        advice = f"the Hub cannot be reached ({cause}). Check the network and any proxy; finished files are kept"
-    return RunError(f"cannot fetch {name}: {advice}")
+        return f"the disk is full. Free some space, or set HF_HOME to a larger disk. {kept}"
+    if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return f"the cache cannot be written ({error}). Set HF_HOME to a folder of your own"
+    if _is_from_xet(error):
+        refusal = re.search(r"\b[45]\d\d [A-Z][A-Za-z ]+", str(error))
+        return (
+            f"the Hub answers, but its Xet store, which has the large files, refused or failed "
+            f"({refusal[0] if refusal else type(error).__name__}). Let any proxy or firewall reach *.xethub.hf.co, "
+            f"or set HF_HUB_DISABLE_XET=1 to do without it. {kept}"
+        )
+    if (is_gated or status == 401) and huggingface_hub.get_token() is None:
+        return f"it needs a Hugging Face token, and none is set. Accept its terms at {page}, then {_LOG_IN}"
+    if is_gated:
+        return f"it is gated, and your token's account has no access. Accept its terms at {page}"
+    by_status = {
+        401: f"the Hub refused your token. Make a new one that may read it, then {_LOG_IN}",
+        402: f"your account's download allowance is used up (HTTP 402). See its billing page, or wait. {kept}",
+        403: "access is forbidden (HTTP 403). Give your token leave to read gated repositories, check that no proxy "
+        f"blocks the Hub, and see whether {page} is offered where you are",
+        404: f"the Hub does not have its pinned revision {repository.revision}, or a file of it. See {page}",
+        429: f"the Hub limits how often it is asked (HTTP 429). Wait a few minutes. For a higher limit, "
+        f"{_LOG_IN}. {kept}",
+    }
+    if status is not None:
+        return by_status.get(status, f"the Hub answered HTTP {status}. Try again later. {kept}")
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set. Unset it, and run `h3run download` once with a network"
+    return f"the Hub cannot be reached ({type(error).__name__}). Check the network and any proxy. {kept}"
+
+
+def _is_from_xet(error: BaseException) -> bool:
+    """Its errors are of built-in types, so only the place that raised one tells."""
+    return traceback.extract_tb(error.__traceback__)[-1].name == "xet_get" if error.__traceback__ else False

@@ -50,7 +50,7 @@ class Weights:
         if self.model is not None and pinned:
             pinned = None
             with suppress(RunError):
-                pinned = not self.differing(files, hub.listing(pin.base))
+                pinned = not self.differing(files, hub.listing(pin.base, self.folder))
         return Identity(json_sha256(files), files, lora_sha256, pinned)
 
     def differing(self, files: dict[str, str], listing: hub.Listing) -> list[str]:

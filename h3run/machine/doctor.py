@@ -6,14 +6,16 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import torch
 from PIL import Image
 
 from h3run.errors import H3RunError
+from h3run.files import scratch_folder
+from h3run.loader.download import bytes_to_fetch
 from h3run.loader.folder import MINI, is_full_size, own_folder
+from h3run.loader.hub import snapshot_folder
 from h3run.loader.pin import load_pin
 from h3run.loader.weights import locate
 from h3run.machine.random_model import random_model, random_sources
@@ -103,12 +105,20 @@ class Doctor:
         return "ok", f"{self._hardware.name}, {(self._hardware.free_memory().gpu or 0) / GIB:.1f} GiB free"
 
     def _disk(self) -> Finding:
-        folder = cache_folder()
+        folder, weights = cache_folder(), snapshot_folder(load_pin().base)
+        if self._model is None and (needed := bytes_to_fetch()) > (room := free_disk_bytes(weights)):
+            return "fail", (
+                f"{needed / 1e9:.1f} GB is still to fetch, and {room / 1e9:.1f} GB is free in {weights.parents[2]}. "
+                "Free some space, or set HF_HOME to a larger disk"
+            )
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            return "fail", f"the cache {folder} cannot be written ({error.strerror}). Set H3RUN_CACHE to one that can"
+            return (
+                "warn",
+                f"the cache {folder} cannot be written ({error.strerror}), so runs start slowly. Set H3RUN_CACHE",
+            )
         free = f"{(room := free_disk_bytes(folder)) / GIB:.1f} GiB free for the cache, {folder}"
         return (
             ("ok", free)
@@ -169,8 +179,8 @@ class Doctor:
 
     def _tiny_run(self) -> Finding:
         runner = Runner(MINI, str(self._hardware.device), profile=self._profile.name)
-        with tempfile.TemporaryDirectory(prefix="h3run-") as scratch:
-            Image.linear_gradient("L").save(image := Path(scratch) / "first.png")
+        with scratch_folder() as scratch:
+            Image.linear_gradient("L").save(image := scratch / "first.png")
             timeline = {"prompt": "A test.", "first_frame": image, "preset": "forward", "num_frames": 22}
             [seen] = runner.generate(timeline, scratch).read_record().routing
         return "ok", (

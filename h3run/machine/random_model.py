@@ -2,11 +2,11 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from h3run.files import scratch_folder
 from h3run.loader.folder import MINI, own_folder, read_json
 from h3run.model.blueprint import LORA, Blueprint
 from h3run.model.lora import lora_layers, tensor_names
@@ -19,8 +19,7 @@ _LORA_RANK = 32
 @contextmanager
 def random_model(full_size: bool) -> Iterator[tuple[Path, dict[str, TensorSource]]]:
     """A folder of configs, H3-World's or mini's, with mini's tokenizer; and the tensors to fill it."""
-    with tempfile.TemporaryDirectory(prefix="h3run-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         for path in own_folder(MINI).glob("*/*"):
             if path.suffix in (".json", ".txt"):
                 (folder / path.parent.name).mkdir(exist_ok=True)

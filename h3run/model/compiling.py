@@ -1,5 +1,6 @@
 """Compiled forms of the blocks. Equal blocks share one graph, which is kept on disk for the next process."""
 
+import getpass
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -46,7 +47,7 @@ def _compiled(function: RunBlock, dynamic: bool | None) -> RunBlock:
 
 def _keep_graphs_with_the_weights() -> None:
     # It holds code, so users who share a volume do not share it.
-    folder = cache_folder() / f"compiled-{os.getuid() if hasattr(os, 'getuid') else os.getlogin()}"
+    folder = cache_folder() / f"compiled-{os.getuid() if hasattr(os, 'getuid') else getpass.getuser()}"
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Importing torch's compiler fills the variable in with its default.

@@ -1,6 +1,7 @@
 """The head's and the clauses' tokens, and the layout that they give."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,15 @@ from h3run.routing.layout import Layout, audio_steps
 from h3run.schedule import grid
 
 _PICTURE_LABEL = "<Picture 1>: "
+_PROMPT_TAGS = (
+    "<d>",
+    "</d>",
+    "<|cutoff|>",
+    "<|lyrics_start|>",
+    "<|lyrics_end|>",
+    "<|caption_start|>",
+    "<|caption_end|>",
+)
 
 
 @dataclass(frozen=True)
@@ -42,12 +52,17 @@ class Tokenizer:
         local = {"local_files_only": True, "trust_remote_code": False}
         self._text = AutoTokenizer.from_pretrained(model_folder / "tokenizer", split_special_tokens=True, **local)
         self._image = Qwen2VLImageProcessorPil.from_pretrained(model_folder / "processor", **local)
+        self._tags = {tag: number for tag, number in self._text.get_added_vocab().items() if tag in _PROMPT_TAGS}
+        self._around_tags = re.compile(f"({'|'.join(map(re.escape, self._tags)) or '(?!)'})")
         markers = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
         self._vision_start, self._image_pad, self._vision_end = self._text.convert_tokens_to_ids(markers)
 
     def plain(self, text: str) -> tuple[int, ...]:
-        """Text that spells a special token stays text."""
-        return tuple(self._text(text, add_special_tokens=False).input_ids)
+        """MiniMax's own tags, such as `<d>` around speech, are single tokens. Text that spells any other stays text."""
+        ids: list[int] = []
+        for part in self._around_tags.split(text):
+            ids += [self._tags[part]] if part in self._tags else self._text(part, add_special_tokens=False).input_ids
+        return tuple(ids)
 
     def branch(self, prompt: str, image: Image.Image, clauses: Sequence[str], frames: int) -> Tokens:
         pads = self._image.get_number_of_image_patches(image.height, image.width) // self._image.merge_size**2

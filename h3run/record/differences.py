@@ -31,8 +31,8 @@ def build_differences(then: Build, now: Build) -> list[str]:
     """Each thing that could make a result differ, in words."""
 
     def facts(build: Build) -> dict[str, Any]:
-        ignored = {"weight_files", "pinned", "model_notice", "packages", "device", "placement", "attention_kernel"}
-        return build.model_dump(exclude=ignored) | build.packages
+        described = build.bearing_on_bits()
+        return described.pop("packages") | described
 
     return _in_words(facts(then), facts(now))
 

@@ -4,19 +4,23 @@ Every type here is the record's own, so that no change to the code's types can c
 """
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from h3run.documents import validate
 from h3run.errors import InputError
+from h3run.files import json_sha256
 from h3run.routing.layout import Layout
 from h3run.schedule import grid
 from h3run.schedule.plan import Plan
 
 FORMAT = 2
+CHECKSUM = "record_sha256"
 
 _LEFT_OUT_IF_NONE = Field(exclude_if=lambda value: value is None)
 
@@ -52,6 +56,12 @@ class Build(Part):
     attention_kernel: str | None = None
     placement: str | None = None
 
+    def bearing_on_bits(self) -> dict[str, Any]:
+        """All that could change a result, besides the kernels that ran. A field that is added is covered unasked."""
+        return self.model_dump(
+            exclude={"commit", "weight_files", "pinned", "model_notice", "device", "attention_kernel", "placement"}
+        )
+
 
 class Request(Part):
     timeline: dict[str, Any]
@@ -75,6 +85,7 @@ class StoredSlot(Part):
     losses: list[str]
     shift_frames: Annotated[int | None, _LEFT_OUT_IF_NONE] = None
     rollover_seconds: Annotated[float | None, _LEFT_OUT_IF_NONE] = None
+    dropped: Annotated[list[str] | None, _LEFT_OUT_IF_NONE] = None
 
 
 class StoredPlan(Part):
@@ -160,6 +171,8 @@ class Result(Part):
     status: Literal["ok", "failed"]
     error: str | None = None
     video_sha256: str | None = None
+    pictures_sha256: str | None = None
+    sound_sha256: str | None = None
     ended: str
     passes: list[PassResult]
     seconds: dict[str, float]
@@ -182,6 +195,27 @@ class Record(Part):
     def with_result(self, **fields: Any) -> "Record":
         return self.model_copy(update={"result": self.result.model_copy(update=fields)})
 
+    def without_paths(self) -> "Record":
+        """To pass on: a path tells its user's name, and more."""
+        request = self.request
+        names = {
+            "model": request.model and PureWindowsPath(request.model).name,  # which splits at both kinds of slash
+            "checkpoint": request.checkpoint and PureWindowsPath(request.checkpoint).name,
+            "loras": [PureWindowsPath(path).name for path in request.loras],
+        }
+        bare = self.model_copy(update={"request": request.model_copy(update=names)})
+        return bare.with_result(error=self.result.error and before_any_path(self.result.error))
+
+    def as_file(self) -> str:
+        """With a checksum of all the rest."""
+        fields = self.model_dump(mode="json")
+        return json.dumps(fields | {CHECKSUM: json_sha256(fields)}, indent=1, ensure_ascii=False) + "\n"
+
+
+def before_any_path(message: str) -> str:
+    """Where a path ends cannot be told, since it may have spaces."""
+    return re.sub(r"(?s)(?<![\w.:/])(~?/|[A-Za-z]:[\\/]|\\\\)\S.*", "… (the rest names a local file)", message)
+
 
 def mask_hashes(routing: Sequence[Routing], passes: int) -> str | list[str | None] | None:
     """The positive branch's: one for a single pass, a list for a chained video."""
@@ -200,6 +234,7 @@ def parse_record(text: str | bytes) -> Record:
         raise InputError(f"the record has format {fields['format']!r}, and this h3run reads up to {FORMAT}: upgrade it")
     if fields["format"] == 1:
         _complete_format_1(fields)
+    fields.pop(CHECKSUM, None)  # it belongs to the file
     return validate(Record, fields)
 
 

@@ -1,6 +1,7 @@
 """Check a video against its record. Needs no weights and no GPU."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -10,13 +11,13 @@ from h3run.documents import validate
 from h3run.errors import InputError
 from h3run.files import file_sha256, json_sha256
 from h3run.loader.pin import load_pin
-from h3run.record.outputs import RunFiles, pixels_sha256
-from h3run.record.record import Record, mask_hashes, parse_record
-from h3run.record.video import embedded_record
+from h3run.record.outputs import RunFiles
+from h3run.record.record import CHECKSUM, Record, mask_hashes, parse_record
+from h3run.record.video import embedded_record, streams_of
 from h3run.routing.layout import Layout, audio_steps
 from h3run.routing.patch import Patch
 from h3run.schedule import grid
-from h3run.schedule.first_frame import load_first_frame
+from h3run.schedule.first_frame import load_first_frame, pixels_sha256
 from h3run.schedule.planner import plan
 from h3run.schedule.timeline import Defaults, Timeline
 
@@ -38,7 +39,7 @@ def verify(video: str | Path) -> list[Check]:
     record = files.read_record()
     checks: dict[str, Callable[[], Finding]] = {
         "video": lambda: _video(files, record),
-        "record": lambda: _copies(files, record),
+        "record": lambda: _record(files, record),
         "first frame": lambda: _first_frame(files, record),
         "clauses": lambda: _clauses(record),
         "mask": lambda: _mask(record),
@@ -54,19 +55,44 @@ def _unless_unreadable(check: Callable[[], Finding]) -> Finding:
         return "fails", str(error)
 
 
+def is_verified(checks: Sequence[Check]) -> bool:
+    """Nothing fails, and the video itself was checked."""
+    return checks[0].status == "holds" and all(check.status != "fails" for check in checks)
+
+
+def pictures_match(video: Path, record: Record) -> bool | None:
+    """None if nothing speaks against it, but the record has no hash to tell by: inside a video, format 1 has none."""
+    if record.result.video_sha256 and record.result.video_sha256 == file_sha256(video):
+        return True
+    streams = streams_of(video)
+    if record.result.pictures_sha256:
+        return streams.pictures_sha256 == record.result.pictures_sha256
+    size = validate(Timeline, record.request.timeline).size(Defaults())
+    is_possible = record.result.status == "ok" and (streams.frames, streams.size) == (record.plan.num_frames, size)
+    return None if is_possible and not record.result.video_sha256 else False
+
+
 def _video(files: RunFiles, record: Record) -> Finding:
-    if not files.record.is_file():
+    if files.record.is_file():
+        if file_sha256(files.video) != record.result.video_sha256:
+            return "fails", "its SHA-256 is not the recorded one"
+        return "holds", "its SHA-256 is the recorded one"
+    if (match := pictures_match(files.video, record)) is None:
         return "not checked", f"its hash is kept only in {files.record.name}, which is not here"
-    if file_sha256(files.video) != record.result.video_sha256:
-        return "fails", "its SHA-256 is not the recorded one"
-    return "holds", "its SHA-256 is the recorded one"
+    if not match or streams_of(files.video).sound_sha256 != record.result.sound_sha256:
+        return "fails", "it was cut, changed or encoded again after the record inside it was written"
+    return "holds", "its pictures and sound have the hashes that are recorded inside it"
 
 
-def _copies(files: RunFiles, record: Record) -> Finding:
+def _record(files: RunFiles, record: Record) -> Finding:
     if not files.record.is_file():
         return "not checked", "there is only the copy inside the video"
-    inside = embedded_record(files.video)
-    if inside is None or parse_record(inside) != record.with_result(video_sha256=None):
+    fields, inside = json.loads(files.record.read_bytes()), embedded_record(files.video)
+    if record.format > 1 and fields.pop(CHECKSUM, None) != json_sha256(fields):
+        return "fails", "it was changed after it was written: its checksum is wrong"
+    if inside is None and record.format > 1:
+        return "holds", "its checksum is right"
+    if inside is None or parse_record(inside).without_paths() != record.without_paths().with_result(video_sha256=None):
         return "fails", "the copy inside the video is missing, or differs from the one beside it"
     return "holds", "the copies inside and beside the video agree"
 
@@ -85,6 +111,9 @@ def _clauses(record: Record) -> Finding:
     expected = plan(timeline).clauses
     if record.seed != timeline.seed:
         return "fails", f"the record's seed is {record.seed}, but its timeline's is {timeline.seed}"
+    for index, made in enumerate(record.result.passes):
+        if (made.seed, made.prompt) != (grid.pass_seed(timeline.seed, index), timeline.prompt):
+            return "fails", f"pass {index} has another seed or prompt than its timeline gives it"
     for recorded in (record.clauses, record.plan.clauses):
         if len(recorded) != len(expected):
             return "fails", f"the timeline gives {len(expected)} clauses, but the record has {len(recorded)}"

@@ -1,5 +1,6 @@
 """MP4 files. av is imported only when one is read or written, so that everything else runs without it."""
 
+import hashlib
 import heapq
 import io
 from collections.abc import Iterable, Iterator
@@ -20,10 +21,20 @@ Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 Sound = NDArray[np.float32]  # [2, samples]
 
 # No B-frames, so that pieces join without being encoded again. A fixed thread count, because the bytes depend on it.
-_H264 = {"crf": "16", "preset": "veryfast", "bf": "0", "forced-idr": "1", "threads": "4"}
-_STREAMABLE = {"movflags": "+faststart"}
-_BT601 = 6  # what the conversion from RGB uses; players guess otherwise unless told
-_RECORD_TAG = "comment"  # one of the few tags that other tools keep when they remux
+_H264 = {"crf": "10", "preset": "veryfast", "bf": "0", "forced-idr": "1", "threads": "4"}
+_AAC_BITS_A_SECOND = 192_000
+# What the conversion from sRGB does. Where any is missing, players guess all of them from the picture's size.
+_COLOUR_TAGS = {"colorspace": 6, "color_range": 1, "color_primaries": 1, "color_trc": 13}
+_COMMENT = "comment"  # one of the few tags that other tools keep when they remux
+
+
+class Streams(NamedTuple):
+    """What is in a video, whatever file holds it. A remux keeps this; a cut, a flip or a new encoding does not."""
+
+    pictures_sha256: str
+    sound_sha256: str
+    frames: int
+    size: tuple[int, int]
 
 
 class Piece(NamedTuple):
@@ -44,7 +55,8 @@ class SilentWriter(ExitStack):
         self._file = self.enter_context(av.open(target, "w", format="mp4"))
         self._stream: Any = self._file.add_stream("libx264", rate=FPS, options=_H264)
         self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, "yuv420p"
-        self._stream.codec_context.colorspace, self._stream.codec_context.color_range = _BT601, 1
+        for tag, value in _COLOUR_TAGS.items():
+            setattr(self._stream.codec_context, tag, value)
         self._encoder = self.enter_context(ThreadPoolExecutor(1))
         self._encoding = self._encoder.submit(lambda: None)
         self._frames = count()
@@ -68,12 +80,11 @@ class SilentWriter(ExitStack):
             self._file.mux(self._stream.encode(frame))
 
 
-def join(path: Path, pieces: Iterable[Piece], sample_rate: int, record_json: str) -> None:
-    """One MP4, with the record inside. No picture is encoded again."""
+def join(path: Path, pieces: Iterable[Piece], sample_rate: int, comment: str | None = None) -> None:
+    """One MP4. No picture is encoded again."""
     import av
 
-    with av.open(str(path), "w", format="mp4", options=_STREAMABLE) as file:
-        file.metadata[_RECORD_TAG] = record_json
+    with _created(path, comment) as file:
         video: Any = None
         frames = samples = 0
         for piece in pieces:
@@ -81,6 +92,7 @@ def join(path: Path, pieces: Iterable[Piece], sample_rate: int, record_json: str
                 if video is None:
                     video = file.add_stream_from_template(source.streams.video[0])
                     audio: Any = file.add_stream("aac", rate=sample_rate, layout="stereo")
+                    audio.bit_rate = _AAC_BITS_A_SECOND
                 for packet in islice(source.demux(video=0), piece.frames.start, piece.frames.stop):
                     packet.stream, packet.time_base = video, Fraction(1, FPS)
                     packet.pts, packet.dts, packet.duration = frames, frames, 1
@@ -94,16 +106,11 @@ def join(path: Path, pieces: Iterable[Piece], sample_rate: int, record_json: str
         file.mux(audio.encode())
 
 
-def with_sound_of(path: Path, silent: IO[bytes], original: Path) -> None:
-    """One MP4 from a silent one, and another's sound and record."""
+def with_sound_of(path: Path, silent: IO[bytes], original: Path, comment: str) -> None:
+    """One MP4 from a silent one, and another's sound."""
     import av
 
-    with (
-        av.open(silent, "r") as pictures,
-        _opened(original) as sound,
-        av.open(str(path), "w", format="mp4", options=_STREAMABLE) as file,
-    ):
-        file.metadata[_RECORD_TAG] = sound.metadata.get(_RECORD_TAG, "")
+    with av.open(silent, "r") as pictures, _opened(original) as sound, _created(path, comment) as file:
         sources = [(pictures, pictures.streams.video[0]), (sound, sound.streams.audio[0])]
         copies = {stream.type: file.add_stream_from_template(stream) for _, stream in sources}
         packets = ((packet for packet in source.demux(stream) if packet.size) for source, stream in sources)
@@ -112,10 +119,33 @@ def with_sound_of(path: Path, silent: IO[bytes], original: Path) -> None:
             file.mux(packet)
 
 
-def embedded_record(path: Path) -> str | None:
+def comment_of(path: Path) -> str:
     with _opened(path) as file:
-        text = file.metadata.get(_RECORD_TAG, "")
-    return text if text.startswith('{"format"') else None
+        return file.metadata.get(_COMMENT, "")
+
+
+def embedded_record(path: Path) -> str | None:
+    return text if (text := comment_of(path)).startswith('{"format"') else None
+
+
+def streams_of(path: Path) -> Streams:
+    pictures, sound, frames = hashlib.sha256(), hashlib.sha256(), 0
+    with _opened(path) as file:
+        stream, start = file.streams.video[0], None
+        for packet in file.demux(stream, *file.streams.audio[:1]):
+            if packet.stream is not stream:
+                sound.update(packet)
+            elif packet.size and not packet.is_discard:  # a cut may only mark frames as not to be shown
+                shown_at = (packet.pts or 0) * packet.time_base
+                start = shown_at if start is None else start
+                pictures.update(b"%d:" % round((shown_at - start) * FPS) + bytes(packet))
+                frames += 1
+    with _opened(path) as file:
+        first = next(file.decode(video=0), None)
+        if first is not None and "DISPLAYMATRIX" in first.side_data:  # a turn or a flip may be only a tag
+            pictures.update(bytes(first.side_data["DISPLAYMATRIX"]))
+    size = (0, 0) if first is None else (first.width, first.height)
+    return Streams(pictures.hexdigest(), sound.hexdigest(), frames, size)
 
 
 def frame_rate(path: Path) -> float:
@@ -128,6 +158,16 @@ def read_frames(path: Path) -> Iterator[NDArray[np.uint8]]:
     with _opened(path) as file:
         for frame in file.decode(video=0):
             yield frame.to_ndarray(format="rgb24")
+
+
+def _created(path: Path, comment: str | None) -> Any:
+    import av
+
+    # FFmpeg would take whatever comes before a colon for a protocol.
+    file = av.open(f"file:{path}", "w", format="mp4", options={"movflags": "+faststart"})
+    if comment:
+        file.metadata[_COMMENT] = comment
+    return file
 
 
 @contextmanager

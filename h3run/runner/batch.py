@@ -11,9 +11,11 @@ from h3run.errors import H3RunError
 from h3run.model.embedder import PASSES_IN_A_SWEEP
 from h3run.model.processes import Processes
 from h3run.progress import stop_if
+from h3run.record.differences import build_differences
 from h3run.record.outputs import RunFiles, Saving
+from h3run.record.video import embedded_record
 from h3run.runner.job import Job
-from h3run.runner.runner import Run, Runner
+from h3run.runner.runner import Run, Runner, keep
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,12 @@ def run_batch(
     cancel: Event | None = None,
 ) -> list[Run]:
     """Checks every task before any is run. A failure does not stop the rest. Every process gets all the results."""
-    is_finished = [task.runner.check(task.job, task.video, saving) for task in tasks]
+    inputs = {task.job.image_path for task in tasks}
+    is_finished = [task.runner.check(task.job, task.video, saving, inputs) for task in tasks]
+    if saving.overwrite:
+        # A batch that was interrupted goes on. If every video would come out as it is, they must be wanted again.
+        is_same = [_would_come_out_the_same(task, saving) for task in tasks]
+        is_finished = is_finished if all(is_same) else is_same
     processes, runs, loaded = Processes.launched(), {}, None
     share = processes.share(len(tasks))
     waiting = deque(tasks[index] for index in share if not is_finished[index])
@@ -39,7 +46,7 @@ def run_batch(
             stop_if(cancel)
             task = tasks[index]
             if is_finished[index]:
-                runs[index] = after_each(Run("skipped", task.video, RunFiles(task.video).record))
+                runs[index] = after_each(keep(task.video))
                 continue
             if loaded and loaded is not task.runner:
                 loaded.unload()
@@ -53,6 +60,16 @@ def run_batch(
         # All wait for all, because a launcher stops the rest when one exits badly.
         runs = {index: run for made in processes.gather(runs) for index, run in made.items()}
     return [runs[index] for index in range(len(tasks))]
+
+
+def _would_come_out_the_same(task: Task, saving: Saving) -> bool:
+    files = RunFiles(task.video)
+    if not task.video.is_file() or task.runner.why_not_finished(task.job, files, saving):
+        return False
+    has_record_inside = embedded_record(task.video) is not None
+    return has_record_inside == saving.embed_record and not build_differences(
+        files.read_record().build, task.runner.build
+    )
 
 
 def _following(waiting: deque[Task]) -> list[Job]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from PIL import Image
 
-from h3run import limits
 from h3run.errors import InputError
 from h3run.schedule import grid
 from h3run.schedule.first_frame import first_frame_notes, load_first_frame
@@ -15,8 +14,7 @@ from h3run.schedule.planner import plan
 from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_timeline
 from h3run.schedule.timeline import Defaults, Timeline
 
-_LEAST_DECODED_FRAMES = 22
-_MP4_BYTES_PER_PIXEL = 0.25  # several times what real footage takes
+_MP4_BYTES_PER_PIXEL = 0.4  # in the passes and again in the video: twice what real footage takes
 _PASS_BYTES_PER_ROW = 400
 
 
@@ -32,13 +30,9 @@ class Job:
     def with_seed(self, seed: int) -> "Job":
         return replace(self, timeline=load_timeline(self.timeline, seed=seed))
 
-    def would_lose_image(self, saved_as: Path) -> bool:
-        """Whether saving the fitted first frame there would replace the larger image that it was cut from."""
-        source = self.timeline.first_frame
-        if source is None or not (saved_as.exists() and source.exists() and source.samefile(saved_as)):
-            return False
-        with Image.open(source) as original:
-            return (original.size, original.mode) != (self.first_frame.size, self.first_frame.mode)
+    @property
+    def image_path(self) -> Path:
+        return Path(self.timeline.first_frame or "").resolve()
 
     @property
     def disk_bytes(self) -> int:
@@ -49,31 +43,16 @@ class Job:
 
 
 def prepare(source: TimelineSource, defaults: Defaults, strict: bool = False, **overrides: Any) -> Job:
-    timeline = load_timeline(source, **overrides)
-    width, height = timeline.size(defaults)
-    steps = timeline.steps or defaults.steps
-    timeline = timeline.model_copy(update={"width": width, "height": height, "steps": steps})
+    timeline = load_timeline(source, **overrides).with_defaults(defaults)
+    (width, height), steps = timeline.size(defaults), timeline.steps or defaults.steps
     with errors_in_timeline(source):
         planned = plan(timeline, strict=strict)
         if timeline.prompt is None:
             raise InputError('a prompt is needed: add "prompt" to the timeline, or give `prompt`')
         if timeline.first_frame is None:
             raise InputError('a first frame is needed: add "first_frame" to the timeline, or give `first_frame`')
-        _check_size(planned, width, height)
+        if planned.pass_frames < (least := grid.LEAST_DECODED_FRAMES):
+            raise InputError(f"the VAE cannot decode fewer than {least} frames, and this has {planned.pass_frames}")
         image = load_first_frame(timeline.first_frame, (width, height))
         notes = first_frame_notes(timeline.first_frame, (width, height))
     return Job(timeline, planned, timeline.prompt, steps, image, notes)
-
-
-def _check_size(planned: Plan, width: int, height: int) -> None:
-    if planned.pass_frames < _LEAST_DECODED_FRAMES:
-        raise InputError(
-            f"the VAE cannot decode fewer than {_LEAST_DECODED_FRAMES} frames, and this has {planned.pass_frames}"
-        )
-    if width * height > limits.VIDEO_PIXELS:
-        raise InputError(f"{width}×{height} is more than the limit of {limits.VIDEO_PIXELS:,} pixels (1920×1088)")
-    if (rows := planned.slots_in_pass * width * height // grid.ROW_PIXELS**2) > limits.PASS_VIDEO_ROWS:
-        raise InputError(
-            f"{planned.pass_frames} frames of {width}×{height} are {rows:,} video rows in one pass, "
-            f"and the limit is {limits.PASS_VIDEO_ROWS:,}"
-        )

@@ -1,18 +1,50 @@
-"""One video, and one file of latents, from a list of stored passes."""
+"""A video and its side files, from a list of stored passes."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
+from h3run.errors import RunError
+from h3run.files import file_sha256
+from h3run.record import video
+from h3run.record.outputs import RunFiles, Saving
+from h3run.record.ownership import SideFiles, save_first_frame
+from h3run.record.record import Record
 from h3run.record.video import Piece
+from h3run.record.workspace import Workspace
+from h3run.runner.job import Job
 from h3run.runner.store import StoredPass
 from h3run.schedule import grid
 from h3run.schedule.plan import Plan
 
 
-def pieces(passes: Sequence[StoredPass], plan: Plan) -> Iterator[Piece]:
+def publish(job: Job, record: Record, passes: Sequence[StoredPass], files: RunFiles, saving: Saving) -> None:
+    workspace, rate = Workspace(files), passes[0].notes.sample_rate
+    staged = workspace.staged
+    video.join(staged.video, _pieces(passes, job.plan), rate)
+    streams = video.streams_of(staged.video)
+    record = record.with_result(pictures_sha256=streams.pictures_sha256, sound_sha256=streams.sound_sha256)
+    if saving.embed_record:  # which has the streams' hashes, so they had to be made first
+        video.join(staged.video, _pieces(passes, job.plan), rate, record.without_paths().model_dump_json())
+    staged.record.write_text(record.with_result(video_sha256=file_sha256(staged.video)).as_file(), encoding="utf-8")
+    if saving.save_latents:
+        _write_latents(staged.latents, passes)
+        shutil.copymode(staged.record, staged.latents)  # safetensors makes its files private
+
+    # Files may have appeared in the minutes that the passes took.
+    side = SideFiles(files)
+    side.check(job.first_frame, saving)
+    if files.video.exists() and not saving.overwrite:
+        raise RunError(f"{files.video} appeared during the run. Move it, and give the same command again")
+    if not side.shows(job.first_frame) or side.is_ours(files.first_frame):
+        save_first_frame(job.first_frame, staged.first_frame, files.video)
+    workspace.publish()
+
+
+def _pieces(passes: Sequence[StoredPass], plan: Plan) -> Iterator[Piece]:
     """Each pass's sound starts with its first frame, and fades in across the part that the one before also has."""
     rate = passes[0].notes.sample_rate
     stride = round(grid.PASS_STRIDE * rate / grid.FPS)
@@ -31,7 +63,7 @@ def pieces(passes: Sequence[StoredPass], plan: Plan) -> Iterator[Piece]:
         yield Piece(stored.array("mp4").tobytes(), range(first, end), sound)
 
 
-def write_latents(path: Path, passes: Sequence[StoredPass]) -> None:
+def _write_latents(path: Path, passes: Sequence[StoredPass]) -> None:
     """The passes' latents, one after another along time, gathered on disk beside `path`."""
     gathered = {}
     for name in ("video", "audio"):

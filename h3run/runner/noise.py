@@ -1,6 +1,5 @@
 """Upstream's noise for a seed. It drew bf16 normals with torch 2.10, and other releases draw others."""
 
-import hashlib
 import math
 from typing import Any
 
@@ -27,13 +26,6 @@ def upstream_noise(seed: int, shape: tuple[int, ...]) -> Tensor:
     angle = _bf16(2 * math.pi * angular)
     pairs = torch.stack([radius * _bf16(angle.cos()), radius * _bf16(angle.sin())], 1)
     return (_bf16(pairs) + 0.0).view(shape)  # adding 0.0 turns -0 into +0
-
-
-def pass_seed(seed: int, pass_index: int) -> int:
-    """The first pass has the run's seed. Later ones are hashed, so that neighbouring seeds share no pass."""
-    if pass_index == 0:
-        return seed
-    return int.from_bytes(hashlib.sha256(f"{seed}:{pass_index}".encode()).digest()[:4], "big")
 
 
 def _bf16(values: Tensor) -> Tensor:

@@ -6,10 +6,12 @@ from typing import Any
 
 from h3run.errors import InputError
 from h3run.record.differences import build_differences, differing_names, kernel_differences
-from h3run.record.outputs import RunFiles, Saving, pixels_sha256, video_paths
+from h3run.record.naming import video_paths
+from h3run.record.outputs import RunFiles, Saving
 from h3run.routing.patch import Patch
 from h3run.runner.job import prepare
 from h3run.runner.runner import Run, Runner
+from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.timeline import Defaults
 
 
@@ -23,11 +25,10 @@ class Replay:
 def replay(
     video: str | Path,
     out: str | Path,
+    saving: Saving,
     *,
     first_frame: Path | None = None,
     allow_different_weights: bool = False,
-    overwrite: bool = False,
-    save_latents: bool = False,
     **runner_options: Any,
 ) -> Replay:
     """Options for the `Runner`, such as a `model` that has moved, replace the record's."""
@@ -37,6 +38,8 @@ def replay(
     [path] = video_paths([files.video], [], out)
     if RunFiles(path.resolve()).record == RunFiles(files.video.resolve()).record:
         raise InputError("a replay cannot replace its original: choose another `out`")
+    if path.exists() and not saving.overwrite:  # to keep it, as `generate` would, proves nothing
+        raise InputError(f"{path} exists, and a replay must run again. Choose another `out`, or give `overwrite`")
     if first_frame is None and not files.first_frame.is_file():
         raise InputError(f"{files.first_frame} is missing. Put it back, or give the original image as `first_frame`")
     job = prepare(request.timeline, Defaults(), first_frame=first_frame or files.first_frame)
@@ -62,7 +65,7 @@ def replay(
             "Point `model` and `checkpoint` at the originals, or give `allow_different_weights`"
         )
 
-    run = runner.run(job, path, Saving(overwrite, save_latents))
+    run = runner.run(job, path, saving)
     again = run.read_record()
     differences = build_differences(then, again.build) + kernel_differences(record, again)
     if again.clauses != record.clauses:

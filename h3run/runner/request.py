@@ -8,10 +8,10 @@ from PIL import Image
 from h3run.files import json_sha256
 from h3run.model.model import Model
 from h3run.model.tokens import Tokens
-from h3run.record.outputs import pixels_sha256
 from h3run.runner.job import Job
-from h3run.runner.noise import pass_seed
 from h3run.runner.sampling import Sigmas
+from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.grid import pass_seed
 from h3run.schedule.keys import NO_KEYS, clause_for
 
 _NEGATIVE_PROMPT = " "

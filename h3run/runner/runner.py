@@ -1,8 +1,7 @@
 """The runner: timelines in, videos and their records out."""
 
-import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -23,20 +22,25 @@ from h3run.model.model import Description, Model
 from h3run.model.profiles import DEFAULT_PROFILE, load_profile
 from h3run.model.tensor_cache import TensorCache
 from h3run.progress import Progress, cancellable, log, silent, stop_if
-from h3run.record import provenance, video
-from h3run.record.differences import run_differences
-from h3run.record.outputs import RunFiles, Saving, pixels_sha256, video_paths
+from h3run.record import provenance
+from h3run.record.differences import build_differences, run_differences
+from h3run.record.naming import video_paths
+from h3run.record.outputs import RunFiles, Saving
+from h3run.record.ownership import SideFiles
 from h3run.record.record import Build, Record, Request
+from h3run.record.video import embedded_record
+from h3run.record.workspace import Workspace
 from h3run.resources import cache_folder
 from h3run.routing.patch import DEFAULT_PATCH, Patch, load_patch
-from h3run.runner import joining
 from h3run.runner.chain import Chain
 from h3run.runner.job import Job, prepare
+from h3run.runner.joining import publish
 from h3run.runner.recording import record_of
 from h3run.runner.request import PassRequest, request_of, tokenize
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.store import PassStore, StoredPass
 from h3run.schedule.explain import describe_losses
+from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.reading import TimelineSource
 
 _DECIDES_CACHED_TENSORS = {
@@ -126,6 +130,7 @@ class Runner:
         *,
         overwrite: bool = False,
         save_latents: bool = False,
+        embed_record: bool = False,
         strict: bool = False,
         progress: Progress | None = None,
         cancel: Event | None = None,
@@ -139,26 +144,28 @@ class Runner:
         if any(slot.lost_input for slot in job.plan.slots):
             warnings.warn("\n".join(["some input is lost:", *describe_losses(job.plan)]), stacklevel=2)
         [path] = video_paths([Path(timeline) if isinstance(timeline, str | PathLike) else None], [], out)
-        return self.run(job, path, Saving(overwrite, save_latents), progress=progress, cancel=cancel)
+        return self.run(job, path, Saving(overwrite, save_latents, embed_record), progress=progress, cancel=cancel)
 
     def unload(self) -> None:
         """Give back the model's memory. The next video loads it again."""
         self.model.unload()
 
-    def check(self, job: Job, path: Path, saving: Saving) -> bool:
-        """Refuse what can be refused before loading. True if the video is there already and is to be kept."""
+    def check(self, job: Job, path: Path, saving: Saving, inputs: Collection[Path] = ()) -> bool:
+        """Refuse what can be refused before loading. True if the video is there already and is to be kept.
+
+        `inputs` are the resolved paths of the images of a whole batch.
+        """
         files = RunFiles(path)
+        side, workspace = SideFiles(files), Workspace(files)
         if path.is_file() and not saving.overwrite:
-            if reason := self._why_not_finished(job, files, saving.save_latents):
+            if reason := self.why_not_finished(job, files, saving):
                 raise InputError(f"{path} exists, and {reason}. Choose another `out`, or replace it with `overwrite`")
             return True
         files.check_writable()
-        if not saving.overwrite and (orphan := files.orphan()):
-            raise InputError(f"{orphan} is left from an earlier video. Move it away, or replace it with `overwrite`")
-        if job.would_lose_image(files.first_frame):
-            raise InputError(
-                f"{files.first_frame} is this run's own input, and would be replaced. Choose another `out`"
-            )
+        side.check(job.first_frame, saving, inputs or [job.image_path])
+        if not saving.overwrite and not workspace.finished_passes:  # or an interrupted run is about to finish it
+            for orphan in filter(side.is_ours, (files.latents, files.overlay)):
+                raise InputError(f"{orphan} is left from an earlier video. Move it, or replace it with `overwrite`")
         with errors_in(path):
             tokenize(self.model, self.first_request(job))
         files.check_room(job.disk_bytes)
@@ -177,23 +184,28 @@ class Runner:
 
         `upcoming` are checked jobs that may follow. They change no result.
         """
-        files, skipped = RunFiles(path), Run("skipped", path, RunFiles(path).record)
+        files = RunFiles(path)
+        workspace, request = Workspace(files), self._request(job, files)
         if self.check(job, path, saving):
-            return skipped
-        with files.claimed():
+            return keep(path)
+        with workspace.claimed():
             if path.exists() and self.check(job, path, saving):  # another process just made it
-                return skipped
-            request, store = self._request(job, files), PassStore(files.passes, self.build)
+                return keep(path)
             reporting = cancellable(progress or self._progress, cancel)
-            chain = Chain(self.model, store, reporting, [self.first_request(later) for later in upcoming])
+            following = [self.first_request(later) for later in upcoming]
+            chain = Chain(self.model, PassStore(workspace.passes, self.build), reporting, following)
             passes: list[StoredPass] = []
             try:
-                passes.extend(chain.passes(job))
-                _publish(job, record_of(job, request, self.build, passes, None), passes, files, saving)
+                _tell_of_other_builds(workspace, request, self.build, path)
+                for stored in chain.passes(job):
+                    passes.append(stored)
+                    if len(passes) == 1:
+                        workspace.note_attempt(record_of(job, request, self.build, passes, "it has not finished"))
+                publish(job, record_of(job, request, self.build, passes, None), passes, files, saving)
             except Exception as error:
                 stop_if(cancel)  # a library may have turned a signal's exception into one of its own
                 message = explain_failure(error)
-                files.leave_failure(record_of(job, request, self.build, passes, message))
+                workspace.leave_failure(record_of(job, request, self.build, passes, message))
                 if isinstance(error, H3RunError):
                     raise
                 raise RunError(message) from error
@@ -202,16 +214,17 @@ class Runner:
     def first_request(self, job: Job) -> PassRequest:
         return request_of(job, 0, job.first_frame, sigmas_of(self._weights.folder, job.steps))
 
-    def _why_not_finished(self, job: Job, files: RunFiles, save_latents: bool) -> str | None:
-        try:
-            record = files.read_record()
-        except InputError:
+    def why_not_finished(self, job: Job, files: RunFiles, saving: Saving) -> str | None:
+        side = SideFiles(files)
+        if side.record is None:
             return "has no record that can be read"
-        if differing := run_differences(record, self._request(job, files), self.build):
+        if differing := run_differences(side.record, self._request(job, files), self.build):
             return f"was made from another request, which differs in: {', '.join(differing)}"
-        if record.result.video_sha256 != file_sha256(files.video):
+        if side.record.result.video_sha256 != file_sha256(files.video):
             return "does not match a record beside it"
-        return "its latents were not saved" if save_latents and not files.latents.exists() else None
+        if saving.embed_record and embedded_record(files.video) is None:
+            return "has no record inside it"
+        return "its latents were not saved" if saving.save_latents and not side.is_ours(files.latents) else None
 
     def _request(self, job: Job, files: RunFiles) -> Request:
         return Request(
@@ -224,17 +237,26 @@ class Runner:
         )
 
 
-def _publish(job: Job, record: Record, passes: Sequence[StoredPass], files: RunFiles, saving: Saving) -> None:
-    staged = RunFiles(files.workspace / "staged.mp4")
-    staged.latents.unlink(missing_ok=True)
-    video.join(staged.video, joining.pieces(passes, job.plan), passes[0].notes.sample_rate, record.model_dump_json())
-    record = record.with_result(video_sha256=file_sha256(staged.video))
-    staged.record.write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    job.first_frame.save(staged.first_frame)
-    if saving.save_latents:
-        joining.write_latents(staged.latents, passes)
-        shutil.copymode(staged.record, staged.latents)  # safetensors makes its files private
-    files.publish(staged)
+def keep(video: Path) -> Run:
+    """For a video that is finished already."""
+    files = RunFiles(video)
+    Workspace(files).tidy()
+    return Run("skipped", video, files.record)
+
+
+def _tell_of_other_builds(workspace: Workspace, request: Request, build: Build, video: Path) -> None:
+    """Their passes have other bits, so they are made again. They stay until the video is finished."""
+    if not (passes := workspace.finished_passes):
+        return
+    attempts = workspace.attempts
+    differences = [build_differences(it.build, build) for it in attempts if not run_differences(it, request, build)]
+    if not attempts:
+        differences = [["an earlier release"]]
+    if differences and all(differences):
+        log.warning(
+            f"{video}: its finished passes ({passes}) are from another build ({'; '.join(differences[0])}), so it "
+            "starts again. To go on from them, stop now and use that build"
+        )
 
 
 def explain_failure(error: Exception) -> str:

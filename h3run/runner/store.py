@@ -17,9 +17,6 @@ from h3run.runner.request import PassRequest
 
 Arrays = Mapping[str, NDArray]
 
-# Whatever else a build has is in the key, so a field that is added there is covered unasked.
-_NO_BEARING_ON_BITS = {"commit", "pinned", "model_notice", "device", "weight_files"}
-
 
 @dataclass(frozen=True)
 class StoredPass:
@@ -37,7 +34,7 @@ class PassStore:
     """A pass lies under the hash of its request, and of all else that decides its bits."""
 
     def __init__(self, folder: Path, build: Build) -> None:
-        self._folder, self._build = folder, build.model_dump(exclude=_NO_BEARING_ON_BITS)
+        self._folder, self._build = folder, build.bearing_on_bits()
 
     def find(self, request: PassRequest, kernels: Mapping[str, str]) -> StoredPass | None:
         """Nothing, if it is damaged in any way."""

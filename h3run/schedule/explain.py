@@ -16,7 +16,7 @@ def fold(slots: Sequence[Slot]) -> list[list[Slot]]:
     """Runs of neighbouring slots that tell the same story."""
 
     def story(slot: Slot) -> object:
-        mixed = slot.raw if {"order", "duration"} & set(slot.losses) else None
+        mixed = slot.raw if {"order", "duration"} & set(slot.losses) else slot.dropped
         return slot.clause, slot.pooled, slot.source, set(slot.losses) - _ONLY_AT_A_CHANGE, mixed
 
     return [list(run) for _, run in groupby(slots, key=story)]
@@ -66,7 +66,20 @@ def describe_losses(plan: Plan, every: bool = False) -> list[str]:
             lines.append(f"{loss}: and {len(runs) - _EXAMPLES_OF_A_LOSS} more; `h3run plan --slots` lists them.")
         if runs:
             lines.append(f"  {advice}")
+            if loss == "shift" and plan.passes == 1:  # in slots, a timeline is never chained
+                lines[-1] += ' To choose the slot yourself, use "unit": "slots".'
     return lines
+
+
+def describe_lost_input(slot: Slot) -> str:
+    if slot.lost_input == ["dropped"]:
+        return _dropped(slot)
+    return f"{slot.pooled} reaches the model as {slot.clause!r}"
+
+
+def _dropped(slot: Slot) -> str:
+    states = dict.fromkeys(keys or "a pause" for keys in slot.dropped or [])
+    return f"there is no slot left for {' or '.join(states)}"
 
 
 def _conflict(slot: Slot) -> str:
@@ -100,6 +113,7 @@ def _rollover(slot: Slot) -> str:
 
 _WORDS: dict[Loss, tuple[Callable[[Slot], str], str]] = {
     "conflict": (_conflict, 'Keep opposing keys from overlapping. If they only share a slot, set "pooling": "snap".'),
+    "dropped": (_dropped, "A second has about seven slots. Change each hand's keys less often than that."),
     "order": (
         _order,
         'Set "pooling": "snap" to give each state a slot of its own, or move the change to a slot\'s start.',
@@ -110,5 +124,5 @@ _WORDS: dict[Loss, tuple[Callable[[Slot], str], str]] = {
         "F makes J or L sharp; it does not speed up anything else.",
     ),
     "rollover": (_rollover, 'To keep a pause, add a segment with "keys": "". To keep an overlap, make it over 0.1 s.'),
-    "shift": (_shift, 'Keys can change only where a slot starts. To choose the slot yourself, use "unit": "slots".'),
+    "shift": (_shift, "Keys can change only where a slot starts: `h3run plan --slots` lists those times."),
 }

@@ -1,11 +1,15 @@
 """The first frame, from a file as people save it to the image that the model sees."""
 
+import hashlib
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, product
+from operator import sub
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from h3run import limits
 from h3run.errors import InputError
@@ -15,10 +19,13 @@ Size = tuple[int, int]
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 _CROP_WORTH_A_NOTE = 0.01
+_MODE_OF_SPACE = {"GRAY": "L", "CMYK": "CMYK"}
+_CHART = bytes(chain.from_iterable(product((20, 70, 130, 190, 240), repeat=3)))
+_ROUNDING_LEVELS = 2
 
 
 def load_first_frame(path: Path, size: Size) -> Image.Image:
-    """Upright RGB, scaled to cover `size` and cropped to its centre."""
+    """Upright sRGB, scaled to cover `size` and cropped to its centre."""
     with _opened(path) as opened:
         image = _rgb(ImageOps.exif_transpose(opened))
     if image.size != size:
@@ -27,6 +34,10 @@ def load_first_frame(path: Path, size: Size) -> Image.Image:
         image = image.resize(covering, Image.Resampling.LANCZOS).crop((left, top, left + size[0], top + size[1]))
     image.info.clear()  # a photo's place and camera must not travel with the video
     return image
+
+
+def pixels_sha256(image: Image.Image) -> str:
+    return hashlib.sha256(image.tobytes()).hexdigest()
 
 
 def first_frame_notes(path: Path, size: Size) -> list[str]:
@@ -78,9 +89,32 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise OSError("its pixels are floating-point numbers with no known range; save it with 8 or 16 bits")
+    profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit grey to white.
         image = image.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
+    opacity, is_grey = None, Image.getmodebase(image.mode) == "L"
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        image = image.convert("RGBA")
+        opacity = image.getchannel("A")
+    colours = _in_srgb(image, profile, is_grey) if profile else image.convert("RGB")
+    if opacity is None:
+        return colours
+    colours.putalpha(opacity)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), colours).convert("RGB")
+
+
+def _in_srgb(image: Image.Image, icc_profile: bytes, is_grey: bool) -> Image.Image:
+    try:
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
+        mode = _MODE_OF_SPACE.get(profile.profile.xcolor_space.strip(), "RGB")
+        if (mode == "CMYK") != (image.mode == "CMYK") or (mode == "L" and not is_grey):
+            return image.convert("RGB")  # a profile left from before a conversion, which viewers ignore too
+        transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ImageCms.PyCMSError) as error:
+        raise OSError(f"its colour profile is damaged ({error}); save it again as sRGB") from None
+    # The many sRGB profiles differ by their rounding, which must not make one picture into several.
+    chart = Image.frombytes("RGB", (len(_CHART) // 3, 1), _CHART)
+    if mode == "RGB" and max(map(abs, map(sub, transform.apply(chart).tobytes(), _CHART))) <= _ROUNDING_LEVELS:
+        return image.convert("RGB")
+    return transform.apply(image.convert(mode))

@@ -1,10 +1,12 @@
 """Frames, slots and passes: the model's clock."""
 
+import hashlib
 import math
 
 FPS = 24
 TRAINED_FRAMES = 124
 TRAINED_SLOTS = 37
+LEAST_DECODED_FRAMES = 22
 PASS_STRIDE = TRAINED_FRAMES - 1  # a chained pass starts on the last frame of the one before
 ROW_PIXELS = 32  # one row of the sequence covers a square of this side
 
@@ -58,3 +60,10 @@ def new_frames(pass_index: int, passes: int, video_frames: int) -> tuple[int, in
     """The video's frames that come from a pass, end excluded. A later pass's first only repeats the one before it."""
     first = PASS_STRIDE * pass_index + 1 if pass_index else 0
     return first, video_frames if pass_index == passes - 1 else PASS_STRIDE * (pass_index + 1) + 1
+
+
+def pass_seed(seed: int, pass_index: int) -> int:
+    """The first pass has the run's seed. Later ones are hashed, so that neighbouring seeds share no pass."""
+    if pass_index == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(f"{seed}:{pass_index}".encode()).digest()[:4], "big")

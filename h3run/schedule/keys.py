@@ -20,6 +20,15 @@ TILTS = {"I": "tilts down", "K": "tilts up"}
 PRESETS: dict[str, str] = read_config("presets")
 
 _LETTERS_RUN_TOGETHER = 3
+_VERBS = {"move": {"go", "move", "walk", "run", "step", "strafe"}, "turn": {"turn", "look", "pan", "tilt", "rotate"}}
+_DIRECTIONS = {
+    "move": {"forward": "forward", "ahead": "forward", "back": "back", "backward": "back"}
+    | {"left": "strafe-left", "right": "strafe-right"},
+    "turn": {"left": "pan-left", "right": "pan-right", "up": "tilt-up", "down": "tilt-down"},
+}
+_STILL = {"none", "no", "op", "noop", "nothing", "null", "idle", "stop", "stand", "stay", "still", "wait"}
+_FAST = {"fast", "sharp", "sharply", "quickly"}
+_FILLERS = {"the", "to", "camera", "slow", "slowly"}
 _PRESET_BY_LETTERS = {name.replace("-", ""): name for name in PRESETS}
 
 
@@ -37,24 +46,59 @@ def parse_keys(written: str) -> KeyState:
     for part in re.split(r"[+,]", written):
         if not part.strip():
             raise InputError(f"{written!r:.60} has a separator with no key beside it")
-        for word in [part] if preset_name(part) else part.split():
-            keys |= _word_keys(word)
+        words = [_word_keys(word) for word in ([part] if preset_name(part) else part.split())]
+        if None in words:
+            raise InputError(
+                f"unknown key {part.strip()!r:.60}{preset_hint(part)} "
+                f"Keys are {' '.join(KEYS)} or preset names, joined by +"
+            )
+        keys = keys.union(*filter(None, words))
     return frozenset(keys)
 
 
-def _word_keys(word: str) -> KeyState:
+def _word_keys(word: str) -> KeyState | None:
     if preset := preset_name(word):
         return parse_keys(PRESETS[preset])
     letters = frozenset(word.upper())
     if word.isascii() and len(letters) == len(word) <= _LETTERS_RUN_TOGETHER and letters <= set(KEYS):
         return letters
-    # "walk" is spelled most like "back", so also look for what a word means.
-    meant = (name for name, keys in PRESETS.items() if keys and word.lower() in clause_for(parse_keys(keys)))
-    closest = nearest(word.upper(), KEYS) if len(word) == 1 else next(meant, nearest(word.lower(), PRESETS))
-    raise InputError(
-        f"unknown key {word!r:.60}; the nearest valid one is {closest!r}. "
-        f"Keys are {' '.join(KEYS)} or preset names, joined by +"
-    )
+    return None
+
+
+def keys_in_words(written: str) -> str:
+    """Where other tools write `pan-left fast`, the last word is F."""
+    return written if preset_name(written) else re.sub(r"(?i)(?<![^\s,+])fast(?![^\s,+])", "F", written)
+
+
+def meant_by(written: str) -> list[str]:
+    """The presets that everyday words could mean, such as `turn left`. Two, if the words do not say which."""
+    words = set(re.findall(r"[a-z]+", written.lower())) - _FILLERS
+    if name := preset_name(written):
+        return [name]
+    if words and words <= _STILL:
+        return ["still"]
+    kinds = [kind for kind, verbs in _VERBS.items() if words & verbs] or list(_VERBS)
+    is_fast = bool(words & _FAST)
+    directions = words.difference(_FAST, *_VERBS.values()) or ({"forward"} if words & {"walk", "run"} else set())
+    if len(directions) != 1:
+        return []
+    direction = directions.pop()
+    names = [_DIRECTIONS[kind].get(direction.removesuffix("s")) for kind in kinds]
+    return [full for name in names if name and (full := f"{name}-fast" if is_fast else name) in PRESETS]
+
+
+def is_action(written: str) -> bool:
+    """Whether this is keys, or words that mean some."""
+    try:
+        return bool(meant_by(written) or parse_keys(keys_in_words(written)))
+    except InputError:
+        return False
+
+
+def preset_hint(written: str) -> str:
+    """The end of a sentence that names something unknown: only what means the same, or is spelled nearly so."""
+    meant = meant_by(written) or list(filter(None, [nearest(written.strip().lower(), PRESETS)]))
+    return f"; did you mean {' or '.join(map(repr, meant))}?" if meant else "."
 
 
 @cache

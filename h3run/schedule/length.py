@@ -26,7 +26,23 @@ class Length:
         ]
         return [0, *starts, grid.PASS_STRIDE * (self.passes - 1) + self.pass_frames]
 
+    def check_size(self, width: int, height: int) -> None:
+        if width * height > limits.VIDEO_PIXELS:
+            raise InputError(f"{width}×{height} is more than the limit of {limits.VIDEO_PIXELS:,} pixels (1920×1088)")
+        if (rows := grid.slot_count(self.pass_frames) * width * height // grid.ROW_PIXELS**2) > limits.PASS_VIDEO_ROWS:
+            raise InputError(
+                f"{self.pass_frames} frames of {width}×{height} are {rows:,} video rows in one pass, "
+                f"and the limit is {limits.PASS_VIDEO_ROWS:,}"
+            )
+
     def notes(self) -> list[str]:
+        if self.pass_frames < grid.LEAST_DECODED_FRAMES:
+            return [f"This cannot be generated: the VAE cannot decode fewer than {grid.LEAST_DECODED_FRAMES} frames."]
+        if self.pass_frames > grid.TRAINED_FRAMES:
+            return [
+                f"This is one pass of {self.pass_frames} frames. The model was trained on {grid.TRAINED_FRAMES}, and "
+                "its authors saw hard cuts in longer passes. In seconds or frames, with no num_frames, it is chained."
+            ]
         if self.passes == 1:
             return []
         notes = [f"The video is chained from {self.passes} passes of {self.pass_frames} frames."]

@@ -8,7 +8,7 @@ from h3run.schedule import grid
 from h3run.schedule.timeline import Level, Pooling
 
 Source = Literal["input", "held", "gap"]
-Loss = Literal["conflict", "duration", "ignored", "order", "rollover", "shift"]
+Loss = Literal["conflict", "dropped", "duration", "ignored", "order", "rollover", "shift"]
 
 
 class Slot(BaseModel):
@@ -29,6 +29,8 @@ class Slot(BaseModel):
     losses: list[Loss] = []
     shift_frames: int | None = None
     rollover_seconds: float | None = None
+    dropped: list[str] | None = None
+    """States of one hand that found no slot here. "" is a pause."""
 
     @property
     def repeats_join(self) -> bool:
@@ -37,13 +39,13 @@ class Slot(BaseModel):
 
     @property
     def lost_input(self) -> list[Loss]:
-        """The losses that give the model a state that was not asked for."""
-        return [loss for loss in self.losses if loss in ("conflict", "order")]
+        """The losses that give the model a state that was not asked for, or keep one from it."""
+        return [loss for loss in self.losses if loss in ("conflict", "dropped", "order")]
 
     @model_serializer(mode="wrap")
     def _without_absent_details(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields = serialize(self)
-        for detail in ("raw", "shift_frames", "rollover_seconds"):
+        for detail in ("raw", "shift_frames", "rollover_seconds", "dropped"):
             if fields.get(detail) is None:
                 fields.pop(detail, None)
         return fields

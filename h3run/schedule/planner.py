@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from h3run.errors import InputError
 from h3run.schedule import grid
+from h3run.schedule.explain import describe_lost_input
 from h3run.schedule.keys import NO_KEYS, PRESETS, cancelled_keys, clause_for, clean_keys, format_keys, parse_keys
 from h3run.schedule.length import Length, end_seconds, length_of
 from h3run.schedule.plan import Plan, Slot
@@ -17,7 +18,7 @@ from h3run.schedule.timeline import Pooling, Timeline
 
 
 def plan(timeline: TimelineSource, *, strict: bool = False) -> Plan:
-    """What the model will be told. With `strict`, a conflict or an order loss is an error."""
+    """What the model will be told. With `strict`, input that does not reach the model is an error."""
     loaded = timeline if isinstance(timeline, Timeline) else load_timeline(timeline)
     with errors_in_timeline(timeline):
         result = _plan(loaded)
@@ -28,6 +29,8 @@ def plan(timeline: TimelineSource, *, strict: bool = False) -> Plan:
 
 def _plan(timeline: Timeline) -> Plan:
     length = length_of(timeline)
+    if timeline.width and timeline.height:
+        length.check_size(timeline.width, timeline.height)
     pooling = _pooling(timeline)
     if timeline.clauses is not None:
         slots = [
@@ -97,7 +100,7 @@ def _padded_spans(presses: Sequence[Press], timeline: Timeline, length: Length) 
         return spans
     if last.end >= length.video_frames or _keeps_last_state(timeline, length):
         return [*spans, replace(last, start=last.end, end=end, source="gap" if last.source == "gap" else "held")]
-    return [*spans, Span(last.end, end, NO_KEYS, "gap", last.place)]
+    return [*spans, Span(last.end, end, NO_KEYS, "gap")]
 
 
 def _frame_keys(spans: Sequence[Span]) -> list[str]:
@@ -116,6 +119,8 @@ def _slots(states: Sequence[Pooled], length: Length, frame_keys: list[str] | Non
             found.add("conflict")
         if "F" in state.keys - cleaned:
             found.add("ignored")
+        if state.dropped:
+            found.add("dropped")
         return Slot(
             slot=index,
             pass_index=pass_index,
@@ -128,6 +133,7 @@ def _slots(states: Sequence[Pooled], length: Length, frame_keys: list[str] | Non
             losses=sorted(found) if losses else [],
             shift_frames=state.shift_frames if losses else None,
             rollover_seconds=state.rollover_seconds if losses else None,
+            dropped=list(map(format_keys, state.dropped)) if losses and state.dropped else None,
         )
 
     new_slots_in_pass = grid.slot_count(length.pass_frames) - 1
@@ -146,5 +152,5 @@ def _refuse_lost_input(result: Plan) -> None:
         kinds = " and ".join(first.lost_input)
         raise InputError(
             f"strict: input is lost in {len(lossy)} of {len(result.slots)} slots. The first is slot {first.slot} at "
-            f"{first.frames[0] / grid.FPS:.2f} s ({kinds}), where {first.pooled} becomes {first.clause!r}"
+            f"{first.frames[0] / grid.FPS:.2f} s ({kinds}), where {describe_lost_input(first)}"
         )

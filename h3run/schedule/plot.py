@@ -18,7 +18,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 _MEANINGS = MOTIONS | PANS | TILTS | {"F": "sharply"}
 _ASKED, _HELD, _TOLD, _LOST = "#8a94a3", "#cdd3dc", "#1f6fd0", "#d1342f"
 _LOSS_COLOURS: dict[Loss, str] = {
-    **dict.fromkeys(("conflict", "order"), _LOST),
+    **dict.fromkeys(("conflict", "dropped", "order"), _LOST),
     **dict.fromkeys(("duration", "ignored"), "#e08a00"),
     **dict.fromkeys(("rollover", "shift"), "#7a5cc4"),
 }

@@ -5,15 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 
-from h3run.errors import InputError
 from h3run.schedule import grid
+from h3run.schedule.crowds import Placed, place_crowd
 from h3run.schedule.keys import NO_KEYS, KeyState
 from h3run.schedule.plan import Loss, Source
 from h3run.schedule.presses import Rollover
-from h3run.schedule.snap import MAX_SHIFT_FRAMES, CrowdedChanges, place_changes
+from h3run.schedule.snap import MAX_SHIFT_FRAMES, Change, place_changes
 from h3run.schedule.spans import Span
-
-_PLACES_NAMED = 12
 
 
 @dataclass(slots=True)
@@ -23,6 +21,7 @@ class Pooled:
     losses: set[Loss] = field(default_factory=set)
     shift_frames: int | None = None
     rollover_seconds: float | None = None
+    dropped: list[KeyState] = field(default_factory=list)
 
 
 def spans_by_slot(spans: Iterable[Span], slot_starts: Sequence[int]) -> list[list[Span]]:
@@ -50,27 +49,32 @@ def pool_max(spans: Sequence[Span], slot_starts: Sequence[int]) -> list[Pooled]:
 def pool_snap(
     spans: Sequence[Span], rollovers: Sequence[Rollover], slot_starts: Sequence[int], video_frames: int
 ) -> list[Pooled]:
-    """Give every state, in order, at least one slot that starts inside the video."""
+    """Give every state, in order, at least one slot that starts inside the video, wherever there is room for that."""
     states = [list(equal) for _, equal in groupby(spans, key=lambda span: span.keys)]
-    changes = [state[0].start for state in states[1:]]
-    try:
-        placed = place_changes(changes, [frame for frame in slot_starts[1:-1] if frame < video_frames])
-    except CrowdedChanges as crowd:
-        raise InputError(_crowding([state[0] for state in states[crowd.first + 1 : crowd.last + 2]])) from None
-    first_slots = [0, *(boundary + 1 for boundary in placed)]
+    boundaries = [*(frame for frame in slot_starts[1:-1] if frame < video_frames), video_frames]
+    placed = [Placed(-1, states[0])]
+    for group in _groups(states[1:]):
+        if alone := place_changes([Change(state[0].start, state[0].keys) for state in group], boundaries):
+            placed += map(Placed, alone, group)
+        else:
+            placed += place_crowd(placed[-1].spans[0].keys, [state[0] for state in group], boundaries)
+    past_the_end = placed.pop().dropped if placed[-1].boundary == len(boundaries) - 1 else []
+    first_slots = [change.boundary + 1 for change in placed]
 
     touching = spans_by_slot(spans, slot_starts)
     slots: list[Pooled] = []
-    for state, (first, end) in zip(states, pairwise([*first_slots, len(touching)]), strict=True):
-        keys = state[0].keys
+    for change, (first, end) in zip(placed, pairwise([*first_slots, len(touching)]), strict=True):
+        state, keys = change.spans, change.spans[0].keys
         for slot in range(first, end):
             closest = state[0] if slot_starts[slot] <= state[0].start else state[-1]
             slots.append(Pooled(keys, _source([span for span in touching[slot] if span.keys == keys] or [closest])))
-        if shift := slot_starts[first] - state[0].start:
+        if (shift := slot_starts[first] - state[0].start) and keys != slots[first - 1].keys:
             slots[first].losses.add("shift")
             slots[first].shift_frames = shift
+        slots[first].dropped += change.dropped
+    slots[len(boundaries) - 1].dropped += past_the_end
 
-    slot_of_change = dict(zip(changes, first_slots[1:], strict=True))
+    slot_of_change = {change.spans[0].start: change.boundary + 1 for change in placed[1:]}
     for rollover in rollovers:
         frame = min(grid.frame_from(rollover.moved_to), video_frames - 1)
         pooled = slots[slot_of_change.get(frame, bisect_right(slot_starts, frame) - 1)]
@@ -84,11 +88,11 @@ def _source(spans: Sequence[Span]) -> Source:
     return "input" if "input" in sources else "held" if "held" in sources else "gap"
 
 
-def _crowding(spans: Sequence[Span]) -> str:
-    places = list(dict.fromkeys(span.place for span in spans if span.place))
-    named = ", ".join(places[:_PLACES_NAMED]) + (" and more" if len(places) > _PLACES_NAMED else "")
-    return (
-        f"{named}: the keys change {len(spans)} times between {spans[0].start / grid.FPS:.2f} s and "
-        f"{spans[-1].start / grid.FPS:.2f} s, too often for each state to get a slot within {MAX_SHIFT_FRAMES} frames "
-        'of its time. Spread them out, or set "pooling": "max", which merges the states in a slot'
-    )
+def _groups(states: Sequence[list[Span]]) -> list[list[list[Span]]]:
+    """Split where two changes are too far apart to want the same boundary, so that a crowd changes nothing beyond."""
+    groups: list[list[list[Span]]] = []
+    for state in states:
+        if not groups or state[0].start - groups[-1][-1][0].start > 2 * MAX_SHIFT_FRAMES:
+            groups.append([])
+        groups[-1].append(state)
+    return groups

@@ -10,21 +10,25 @@ from typing import Any
 from h3run.documents import errors_in, lower_names, validate
 from h3run.errors import InputError
 from h3run.schedule.convert import read_any_format
+from h3run.schedule.formats.action_text import read_action_text
 from h3run.schedule.timeline import LEVELS, Timeline
 
 TimelineSource = Timeline | Mapping[str, Any] | str | PathLike[str]
 
 
 def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
-    """Overrides that are not None replace the timeline's fields; `preset` replaces its actions."""
+    """Overrides that are not None replace the timeline's fields. `preset` or the text `actions` replaces its keys."""
     overrides = {name: value for name, value in overrides.items() if value is not None}
+    if "actions" in overrides:
+        with errors_in("`actions`"):
+            overrides |= read_action_text(overrides.pop("actions")).fields
     with errors_in_timeline(source):
         if isinstance(source, Timeline):
             fields = source.model_dump(exclude_none=True)
         else:
             fields = lower_names(source if isinstance(source, Mapping) else _read_fields(Path(source)))
-        replaced = {*overrides, *(LEVELS if "preset" in overrides else ())}
-        if "num_frames" in overrides:
+        replaced = {*overrides, *(LEVELS if overrides.keys() & {"preset", "segments"} else ())}
+        if overrides.keys() & {"num_frames", "segments"}:
             replaced.add("duration")
         if "duration" in overrides:
             replaced.add("num_frames")
@@ -44,7 +48,9 @@ def errors_in_timeline(source: TimelineSource) -> AbstractContextManager[None]:
 def _read_fields(path: Path) -> dict[str, Any]:
     foreign, fields = read_any_format(path)
     if foreign:
-        raise InputError(f"this file is in {foreign} format. Convert it first: h3run convert {shlex.quote(str(path))}")
+        raise InputError(
+            f"this file is in another format ({foreign}). Convert it first: h3run convert {shlex.quote(str(path))}"
+        )
     if not isinstance(fields, dict):
         raise InputError('a timeline is a JSON object, such as {"preset": "forward"}')
     return fields

@@ -1,46 +1,50 @@
 """Place changes of state on slot boundaries, moving them as little as possible."""
 
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 MAX_SHIFT_FRAMES = 8
 
 
-class CrowdedChanges(Exception):
-    """The changes `first` to `last`, both included, are too many for the boundaries near them."""
-
-    def __init__(self, first: int, last: int) -> None:
-        self.first, self.last = first, last
-
-
-def place_changes(changes: Sequence[int], boundaries: Sequence[int]) -> list[int]:
-    """For each change's frame, the index of its own boundary, in order: least total movement, ties going earlier."""
-    choices = _choices(changes, boundaries)
-
-    # costs[i][b]: the least movement of changes i, i+1, ... if change i takes boundary b.
-    costs: list[dict[int, int]] = [{} for _ in changes]
-    for index in reversed(range(len(changes))):
-        later = costs[index + 1] if index + 1 < len(changes) else {len(boundaries): 0}
-        for choice in choices[index]:
-            if rest := [cost for boundary, cost in later.items() if boundary > choice]:
-                costs[index][choice] = abs(boundaries[choice] - changes[index]) + min(rest)
-
-    placed = [-1]
-    for cost_at in costs:
-        placed.append(min((cost, boundary) for boundary, cost in cost_at.items() if boundary > placed[-1])[1])
-    return placed[1:]
+class Change(NamedTuple):
+    frame: int
+    state: Hashable
+    worth: float = math.inf  # what it costs if the state gets no slot of its own, in frames of movement
 
 
-def _choices(changes: Sequence[int], boundaries: Sequence[int]) -> list[range]:
-    """The boundaries that each change can reach, given that those before it need one each."""
-    choices, free_from, crowd_start = [], 0, 0
-    for index, frame in enumerate(changes):
-        earliest = bisect_left(boundaries, frame - MAX_SHIFT_FRAMES)
-        if earliest >= free_from:
-            crowd_start = index
-        reach = range(max(earliest, free_from), bisect_right(boundaries, frame + MAX_SHIFT_FRAMES))
-        if not reach:
-            raise CrowdedChanges(crowd_start, index)
-        choices.append(reach)
-        free_from = reach.start + 1
-    return choices
+class _Way(NamedTuple):
+    """A placing of one change and all that follow it."""
+
+    cost: float
+    boundary: int
+    holder: Hashable  # the state that gets the slot after that boundary
+    rest: "_Way | None"
+
+
+def place_changes(changes: Sequence[Change], boundaries: Sequence[int]) -> list[int] | None:
+    """For each change, the index of its boundary, in order: least cost, ties going earlier. None if none fits.
+
+    A change that shares the next one's boundary leaves its state no slot. The last boundary is the video's end.
+    """
+    ways = [_Way(0, len(boundaries) - 1, None, None)]
+    for frame, state, worth in reversed(changes):
+        best: dict[tuple[int, Hashable], _Way] = {}
+        first = bisect_left(boundaries, frame - MAX_SHIFT_FRAMES)
+        for boundary in range(first, bisect_right(boundaries, frame + MAX_SHIFT_FRAMES)):
+            for rest in (way for way in ways if way.boundary >= boundary):
+                holder = rest.holder if rest.boundary == boundary else state
+                # Either it has no slot, or it runs into its own next press.
+                cost = rest.cost + abs(boundaries[boundary] - frame) + (worth if holder == rest.holder else 0)
+                if cost < (best[boundary, holder].cost if (boundary, holder) in best else math.inf):
+                    best[boundary, holder] = _Way(cost, boundary, holder, rest)
+        ways = list(best.values())
+    if not ways:
+        return None
+
+    placed, way = [], min(ways, key=lambda way: way.cost)
+    while way.rest:
+        placed.append(way.boundary)
+        way = way.rest
+    return placed

@@ -19,7 +19,6 @@ class Span:
     end: int
     keys: KeyState
     source: Source
-    place: str = ""  # the press that begins or ends here
 
 
 def spans_of(presses: Sequence[Press], end_seconds: float, hold: bool) -> list[Span]:
@@ -61,5 +60,4 @@ def _sweep(presses: Sequence[Press], end_seconds: float) -> Iterator[tuple[Span,
             start = grid.frame_around(now)
             end = start + 1
         keys = frozenset(key for key, count in down.items() if count) or NO_KEYS
-        place = next((press.place for press in starting[now] + ending[now]), "")
-        yield Span(start, end, keys, "input" if open_presses else "gap", place), too_short
+        yield Span(start, end, keys, "input" if open_presses else "gap"), too_short

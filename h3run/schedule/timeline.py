@@ -1,15 +1,16 @@
 """The timeline format."""
 
+from operator import ne
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from h3run import limits
 from h3run.documents import Document
-from h3run.errors import nearest
 from h3run.schedule import grid
-from h3run.schedule.keys import PRESETS, format_keys, parse_keys, preset_name
+from h3run.schedule.keys import PRESETS, format_keys, parse_keys, preset_hint, preset_name
 
 Level = Literal["preset", "segments", "frames", "slots", "clauses"]
 Unit = Literal["seconds", "frames", "slots"]
@@ -27,13 +28,20 @@ def _canonical_keys(written: Any) -> str:
 def _canonical_preset(written: str) -> str:
     if name := preset_name(written):
         return name
-    raise ValueError(f"unknown preset {written!r:.60}; the nearest valid one is {nearest(written.lower(), PRESETS)!r}")
+    raise ValueError(f"unknown preset {written!r:.60}{preset_hint(written)} The presets are {', '.join(PRESETS)}")
 
 
 def _not_a_truth_value(written: Any) -> Any:
     if isinstance(written, bool):
         raise ValueError(f"should be a number, not {str(written).lower()}")
     return written
+
+
+def _not_too_many_changes(frames: Any) -> Any:
+    """Before the entries are read one by one, which for millions would take minutes."""
+    if isinstance(frames, list) and (changes := sum(map(ne, frames, frames[1:]))) > limits.KEY_CHANGES:
+        raise ValueError(f"the keys change {changes:,} times, and the limit is {limits.KEY_CHANGES:,}")
+    return frames
 
 
 def _valid_pass_length(frames: int) -> int:
@@ -80,6 +88,8 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), _NUMBER]
 class Segment(Document):
     """Keys held from `start` up to, but not including, `end`."""
 
+    OTHER_NAMES = MappingProxyType({"from": "start", "begin": "start", "to": "end", "stop": "end", "action": "keys"})
+
     start: Time
     end: Time
     keys: Keys
@@ -102,6 +112,13 @@ class Defaults(Document):
 
 class Timeline(Document):
     """What to generate. The actions come at exactly one level: preset, segments, frames, slots or clauses."""
+
+    OTHER_NAMES = MappingProxyType(
+        dict.fromkeys(("image", "image_path", "init_image"), "first_frame")
+        | dict.fromkeys(("cfg", "guidance", "guidance_scale"), "cfg_scale")
+        | dict.fromkeys(("num_steps", "num_inference_steps"), "steps")
+        | {"scene_prompt": "prompt", "action_preset": "preset", "actions": "segments", "frame_rate": "fps"}
+    )
 
     json_schema: Annotated[str | None, Field(alias="$schema", exclude=True)] = None
     """For editors only."""
@@ -135,7 +152,7 @@ class Timeline(Document):
     """One key state for the whole video."""
     segments: Annotated[list[Segment], Field(max_length=limits.SEGMENTS)] | None = None
     """In any order. Where they overlap, their keys add up."""
-    frames: list[Keys | None] | None = None
+    frames: Annotated[list[Keys | None], BeforeValidator(_not_too_many_changes)] | None = None
     """A key state for each frame. null is no input."""
     slots: list[Keys | None] | None = None
     """A key state for each slot, 5k+2 of them. null is no input."""
@@ -148,6 +165,9 @@ class Timeline(Document):
 
     def size(self, defaults: Defaults) -> tuple[int, int]:
         return self.width or defaults.width, self.height or defaults.height
+
+    def with_defaults(self, defaults: Defaults) -> Self:
+        return self.model_copy(update={name: getattr(self, name) or default for name, default in defaults})
 
     @model_validator(mode="after")
     def _has_one_level(self) -> Self:
