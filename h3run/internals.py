@@ -26,6 +26,11 @@ def scaled_product(rows: Tensor, row_scale: Tensor, weight: Tensor, weight_scale
     return torch._scaled_mm(rows, weight.T, row_scale, weight_scale.T, out_dtype=dtype, use_fast_accum=True)
 
 
+def integer_product(rows: Tensor, weight: Tensor) -> Tensor:
+    """rows · weightᵀ, from INT8 to exact INT32."""
+    return torch._int_mm(rows, weight.T)
+
+
 def empty_pinned_cache() -> None:
     torch._C._host_emptyCache()
 

@@ -30,6 +30,7 @@ class FakeHub(ThreadingHTTPServer):
         self.base = {path.relative_to(TINY).as_posix(): path.read_bytes() for path in TINY.glob("*/*")}
         self.base |= {"Ref2VA/model.safetensors": b"another model", "README.md": b"", "vae/remote.py": b"raise"}
         self.lora = (TINY / "lora.safetensors").read_bytes()
+        self.others = {}  # by repository, its files
         self.tampered, self.unavailable, self.downloads = set(), set(), []
         self.refusal = None  # of files: a status and its error code
         self.hides_hashes = False
@@ -71,14 +72,17 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(hub.xet_refusal, b"", {})
         if hub.refusal:
             return self._reply(hub.refusal[0], b"", {"X-Error-Code": hub.refusal[1], "Retry-After": "0"})
-        for repository, files in ((PIN.base, hub.base), (PIN.lora, {PIN.lora.file: hub.lora})):
+        for repository, files in ({PIN.base: hub.base, PIN.lora: {PIN.lora.file: hub.lora}} | hub.others).items():
             name = path.removeprefix(f"/{repository.repo}/resolve/{repository.revision}/")
             if name in files and name not in hub.unavailable:
                 return self._file(repository, name, files[name])
         return self._reply(404, b"", {"X-Error-Code": "EntryNotFound"})
 
     def _file(self, repository, name, content):
-        hub, headers = self.server, {"X-Repo-Commit": repository.revision, "ETag": f'"{git_sha1(content)}"'}
+        hub, headers = (
+            self.server,
+            {"X-Repo-Commit": repository.revision.replace("main", "1" * 40), "ETag": f'"{git_sha1(content)}"'},
+        )
         if name.endswith(".safetensors"):
             headers |= {"X-Linked-ETag": f'"{sha256(content)}"', "X-Linked-Size": str(len(content))}
             if hub.xet_refusal:

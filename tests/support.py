@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from h3run.loader.folder import WEIGHTED
 from h3run.runner.job import prepare
 from h3run.runner.one_pass import make_pass
 
@@ -25,6 +27,9 @@ FP8_DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.s
 
 # MiniMax's configs, tensor indexes and tokenizer, which the project may not carry.
 REAL = ROOT.parent / "shared/minimax-h3"
+# The tiny model in other layouts, as their owners' code made or ran it.
+OWNERS = ROOT.parent / "shared/layouts"
+needs_owners_files = pytest.mark.skipif(not OWNERS.is_dir(), reason="needs the layouts that their owners' code made")
 needs_real_configs = pytest.mark.skipif(not REAL.is_dir(), reason="needs MiniMax-H3's configs")
 
 
@@ -73,6 +78,14 @@ def relative_error(ours, theirs):
 
 def latents_hashes(run):
     return [made.latents_sha256 for made in run.read_record().result.passes]
+
+
+def tiny_parts():
+    """The tiny model's tensors, by part."""
+    return {
+        part: {name: values for path in (TINY / part).glob("*.safetensors") for name, values in load_file(path).items()}
+        for part in WEIGHTED
+    }
 
 
 def request_for(runner, timeline):

@@ -3,7 +3,6 @@
 import json
 import math
 import weakref
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -15,13 +14,14 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoTokenizer
 
 import h3run
-from h3run.loader.folder import needed_files
+from h3run.loader.folder import Configs, needed_files
 from h3run.loader.pin import load_pin
-from h3run.machine.random_model import random_model
+from h3run.machine.outlook import full_size_footprint
+from h3run.machine.random_model import random_configs, random_weights
 from h3run.model import hardware, streaming
 from h3run.model.blueprint import Blueprint
 from h3run.model.hardware import Hardware
-from h3run.model.lora import Lora
+from h3run.model.lora import Loras, LoraSource
 from h3run.model.model import Description, Model
 from h3run.model.modulation import embed_times
 from h3run.model.placement import GIB, Demand, Memory, choose_placement
@@ -58,10 +58,12 @@ class Allocations(TorchDispatchMode):
 
 @pytest.fixture(scope="module")
 def full_size():
-    with random_model(full_size=True) as (folder, sources):
-        blueprint = Blueprint(folder)
-        footprint = blueprint.footprint(META, (), blueprint.check(sources))
-        yield folder, sources, replace(footprint, decoder=footprint.decoder // 2)  # a GPU has it in fp16
+    configs = random_configs(full_size=True)
+    on_a_gpu = Hardware(torch.device("cuda"), "bf16")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Hardware, "product_for", lambda *_: None)
+        exact, compact = (full_size_footprint(it, on_a_gpu, load_profile("exact")) for it in (False, True))
+    return configs, random_weights(configs)[0], exact, compact
 
 
 def placed(full_size, gpu_gib, ram_gib, counts=range(51)):
@@ -86,6 +88,11 @@ def test_the_full_size_model_is_placed_in_what_is_free(full_size, gpu_gib, ram_g
     assert all(b - a > 1 for a, b in pairwise(streamed)) or len(streamed) > 12
 
 
+def test_the_compact_model_fits_a_small_card_and_host(full_size):
+    placement = choose_placement(full_size[3], CLIP, Memory(14 * GIB, 24 * GIB), range(51))
+    assert not placement.from_files and not placement.decoder_from_files and sum(full_size[3].blocks) < 20e9
+
+
 def test_too_little_memory_is_refused_with_the_amount_needed(full_size):
     with pytest.raises(h3run.RunError, match=r"too little GPU memory: 15,946 rows need \d\.\d GiB, and 6\.0"):
         placed(full_size, 6, 60)
@@ -95,23 +102,19 @@ def test_too_little_memory_is_refused_with_the_amount_needed(full_size):
         placed(full_size, 22, 1)
 
 
-class EmptyTensors(RandomTensors):
-    def _draw(self, name, dtype, device):
-        return torch.empty(self.shapes[name], dtype=dtype, device=device)
-
-
-@pytest.fixture(params=["exact", "fp8"])
+@pytest.fixture(params=["exact", "fp8", "int8", "compact exact", "compact int8", "turbo fp8"])
 def loaded(request, full_size, monkeypatch):
     """The loaded model, and its own estimate of its memory."""
-    folder, sources, _ = full_size
+    configs, words = full_size[0], request.param.split()
+    sources, loras = random_weights(configs, "compact" in words, "turbo" in words)
+    monkeypatch.setattr(RandomTensors, "_draw", lambda self, name, dtype, _: empty(*self.shapes[name], dtype=dtype))
     monkeypatch.setattr("h3run.model.kernels.exact_kernels", lambda *_: ["flash"])
     monkeypatch.setattr("h3run.model.kernels.Kernels.settle", lambda *_: None)
     monkeypatch.setattr("h3run.model.checks.check_attention", lambda *_: None)
     monkeypatch.setattr(streaming.torch, "get_device_module", lambda _: None)
     monkeypatch.setattr(hardware, "free_ram_bytes", lambda: 78 * GIB)
     monkeypatch.setitem(merge.MERGES, "plain", lambda *_: None)  # on a GPU the merge allocates nothing
-    sources = {part: EmptyTensors(source.shapes) for part, source in sources.items()}
-    model = Model(Description(folder, sources, load_patch().rules, META, load_profile(request.param), None))
+    model = Model(Description(configs, sources, loras, load_patch().rules, META, load_profile(words[-1]), None))
     with torch.no_grad():
         model.load(LAYOUT, CLIP.steps, [], silent)
         yield model, model.placement.footprint
@@ -155,7 +158,7 @@ def test_random_weights_take_only_their_own_memory():
 
 @needs_real_configs
 def test_the_real_tensor_names_and_shapes_fit_the_loader(full_size):
-    blueprint = Blueprint(REAL)
+    blueprint = Blueprint(Configs.of_diffusers(REAL))
     shapes = blueprint.shapes()
     indexes = {path.parent.name: json.loads(path.read_text()) for path in REAL.glob("*/*.index.json")}
     assert shapes["transformer"].keys() == indexes["transformer"]["weight_map"].keys()
@@ -184,7 +187,8 @@ def test_a_full_size_lora_of_208_tensors_fits():
         for layer, inputs, outputs in (("qkv_proj", 5376, 21504), ("out_proj", 7168, 5376)):
             shapes[f"{block}.attn.{layer}.lora_A.default.weight"] = (32, inputs)
             shapes[f"{block}.attn.{layer}.lora_B.default.weight"] = (outputs, 32)
-    assert len(shapes) == 208 and Lora(RandomTensors(shapes), Blueprint(REAL).transformer).rank == 32
+    loras = Loras([LoraSource("pinned", RandomTensors(shapes))], Blueprint(Configs.of_diffusers(REAL)).transformer)
+    assert len(shapes) == 208 and len(loras.layers) == 208 and loras.rank(loras.layers[:1]) == 32
     header_bytes = load_pin().lora.size - 2 * sum(map(math.prod, shapes.values()))
     assert 0 < header_bytes < 30_000
 

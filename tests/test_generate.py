@@ -54,7 +54,7 @@ def test_upstreams_command_line_carries_over(cli, tmp_path):
         ({}, ["--model", "nowhere"], "not a folder"),
         ({}, ["--checkpoint", "nowhere"], "not a file"),
         ({}, ["--patch", "nowhere"], "single_egress, unrouted"),
-        ({}, ["--profile", "turbo"], "exact, fp8, fast"),
+        ({}, ["--profile", "turbo"], "exact, fp8, int8, fast"),
         ({}, ["--device", "cuda:99"], "no cuda:99"),
         ({}, ["--resident-blocks", 4], "from 0 to this model's 3"),
         ({}, ["--out", "a.avi"], "writes MP4"),

@@ -12,12 +12,15 @@ from itertools import pairwise
 import pytest
 import torch
 from support import DEVICES, FP8_DEVICES, HAS_NO_FP8, ROOT, TINY, one_pass, relative_error, run_process, small
+from test_layouts import BLOCK_LAYERS, comfyui
 
 import h3run
+from benchmarks import layouts
 from h3run import internals
 from h3run.model import hardware, placement, projection
 from h3run.model.kernels import Kernels
 from h3run.model.profiles import load_profile
+from h3run.model.quantized import as_int8
 from h3run.resources import cache_folder
 from h3run.routing import kernels
 from h3run.routing.patch import load_patch
@@ -119,6 +122,34 @@ def test_the_8_bit_product_is_near_the_exact_one(device):
     assert 0.01 < relative_error(projection.fp8_product(x, *projection.rows_to_fp8(weight)), x @ weight.T) < 0.06
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_integer_product_is_exact_and_survives_an_outlier(device):
+    draw = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-127, 128, (rows, 512), generator=draw, dtype=torch.int8) for rows in (33, 48))
+    assert internals.integer_product(a.to(device), b.to(device)).cpu().equal(a.int() @ b.int().T)
+
+    x, weight = (torch.randn(rows, 512, generator=draw).to(device) for rows in (33, 48))
+    x[:, 7], weight[:, 7] = 300, 0  # unrotated, every other input would round to 0 or 1
+    assert 0 < relative_error(projection.int8_product(x, as_int8(weight, torch.float32)), x @ weight.T) < 0.06
+
+
+@needs_compiler
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("profile", ["exact", "int8"])
+def test_int8_weights_compile_and_keep_their_lora(tmp_path, runner, device, profile):
+    torch.compiler.reset()
+    model = comfyui(tmp_path, transformer=lambda it: layouts.quantised(it, BLOCK_LAYERS, "int8_tensorwise", 16))
+    compiled = as_on_a_gpu(h3run.Runner(model, device, profile=profile, resident_blocks=1))
+    ours, right = one_pass(compiled, small()), one_pass(runner, small()).video_latents
+    with torch.compiler.set_stance("fail_on_recompile"):
+        one_pass(compiled, small(slots=["W+A+J+F", "S", ""] * 4, prompt="A longer prompt."))
+    without_lora = relative_error(one_pass(h3run.Runner(TINY, "cpu", checkpoint="none"), small()).video_latents, right)
+    assert not compiled.model.kernels.given_up and relative_error(ours.video_latents, right) < min(
+        0.04, without_lora / 2
+    )
+    assert ours.notes.made.kernels["8-bit product"] == ("int8" if profile == "int8" else "off")
+
+
 def test_a_gpus_8_bit_product_gets_its_operands_as_cuda_needs_them(monkeypatch):
     def scaled_mm(a, b, scale_a, scale_b, out_dtype, use_fast_accum):
         assert a.is_contiguous() and b.T.is_contiguous() and scale_a.is_contiguous() and scale_b.is_contiguous()
@@ -203,7 +234,7 @@ def test_fp32_convolutions_keep_all_their_bits_and_the_callers_setting_returns(r
 def test_the_fast_profiles_schedule():
     fast = load_profile("fast")
     assert fast.evaluated_steps(50) == [*range(15), 16, 18, 20, 22, 24, 32, 40, 48]
-    assert (fast.fp8_blocks(50), load_profile("exact").fp8_blocks(50)) == (range(4, 46), range(0))
+    assert (fast.eight_bit_blocks(50), load_profile("exact").eight_bit_blocks(50)) == (range(4, 46), range(0))
     assert all(fast.evaluated_steps(steps) == list(range(steps)) for steps in range(1, 13))
     for steps in range(13, 501):
         evaluated = fast.evaluated_steps(steps)
@@ -243,7 +274,8 @@ def test_each_card_gets_kernels_that_it_can_run(card, monkeypatch, capability, f
 def test_a_card_without_fp8_is_refused_and_each_process_takes_its_own(card, monkeypatch):
     card((8, 0))
     with pytest.raises(h3run.InputError, match=r"needs FP8.*`profile` to exact"):
-        hardware.choose_hardware("cuda", None, load_profile("fast"))
+        hardware.choose_hardware("cuda", None, load_profile("fp8"))
+    assert hardware.choose_hardware("cuda", None, load_profile("fast")).product_for(load_profile("fast")) == "int8"
     monkeypatch.setenv("LOCAL_RANK", "1")
     chosen = hardware.choose_hardware("cuda", None, load_profile("exact"))
     assert (str(chosen.device), chosen.precision) == ("cuda:1", "bf16")

@@ -31,9 +31,14 @@ def test_the_shipped_patch_is_the_pinned_one():
             lambda lora: lora | {"blocks.3.attn.qkv_proj.lora_A.default.weight": torch.ones(8, 96)},
             r"blocks\.3\..*no layer",
         ),
-        (lambda lora: lora | {"blocks.0.mlp.fc1.alpha": torch.ones(1)}, "blocks.0.mlp.fc1.alpha has no layer"),
-        (lambda lora: {name: lora[name] for name in lora if name != QKV_A}, f"lacks {QKV_A}"),
+        (lambda lora: lora | {"blocks.0.mlp.fc1.alpha": torch.ones(1)}, "other half of blocks.0.mlp.fc1.alpha"),
+        (
+            lambda lora: {name: lora[name] for name in lora if name != QKV_A},
+            "lacks the other half of blocks.0.attn.qkv_proj.lora_B",
+        ),
         (lambda lora: lora | {QKV_A: torch.ones(8, 95)}, f"{QKV_A}.*do not fit"),
+        (lambda lora: lora | {"blocks.0.attn.qkv_proj.dora_scale": torch.ones(1)}, "dora_scale is not a LoRA's"),
+        (lambda lora: {name.replace("blocks.2", "blocks.7"): it for name, it in lora.items()}, r"blocks\.7.*no layer"),
         (lambda lora: {}, "no tensors"),
     ],
 )
@@ -58,13 +63,6 @@ def test_an_index_cannot_point_outside_its_folder(own_model):
     index.write_text(json.dumps({"weight_map": {"x": "../lora.safetensors"}}))
     with pytest.raises(h3run.InputError, match="not a safetensors file beside it"):
         h3run.Runner(own_model, "cpu")
-
-
-def test_upstreams_folder_layout_is_named(tmp_path):
-    (tmp_path / "FL2VA").mkdir()
-    for folder in (tmp_path, tmp_path / "FL2VA"):
-        with pytest.raises(h3run.InputError, match="FL2VA/ layout"):
-            h3run.Runner(folder, "cpu")
 
 
 def test_the_real_model_never_falls_back_to_a_cpu(own_model, monkeypatch):

@@ -4,7 +4,10 @@ import pytest
 import torch
 from support import ON_MINI
 
-from h3run.machine import bench, doctor
+from h3run.machine import bench, doctor, outlook
+from h3run.model.hardware import Hardware
+from h3run.model.placement import Memory
+from h3run.model.profiles import load_profile
 from h3run.routing import kernels
 
 QUICK = ("--num-frames", 22, "--steps", 4)
@@ -16,8 +19,16 @@ def test_bench_times_the_same_computation_as_its_baseline(cli, monkeypatch, flex
     baseline = bench.Baseline
     monkeypatch.setattr(bench, "Baseline", lambda *arguments: baseline(*arguments[:-1], flex))
     result = cli("bench", *QUICK, "--device", "cpu", "--cfg-scale", 2, "--varied-clauses", "--json").json
-    assert list(result["step_seconds"]) == ["baseline", "exact", "fp8", "fast"]
+    assert list(result["step_seconds"]) == ["baseline", "exact", "fp8", "int8", "fast"]
     assert result["methods"]["exact"]["velocity_error"] < 1e-5 < result["methods"]["fp8"]["velocity_error"] < 0.2
+
+
+def test_bench_takes_the_compact_formats_and_a_lora_of_turbos_shape(cli):
+    flags = ("--num-frames", 22, "--width", 32, "--height", 32, "--device", "cpu", "--lora", "turbo", "--json")
+    turbo = cli("bench", *flags, "--methods", "baseline,exact").json
+    assert turbo["steps"] == 8 and turbo["methods"]["exact"]["velocity_error"] < 1e-5
+    compact = cli("bench", *flags, "--steps", 1, "--model", "compact", "--methods", "baseline,exact,int8").json
+    assert list(compact["skipped"]) == ["baseline"] and 0 < compact["methods"]["int8"]["velocity_error"] < 0.05
 
 
 def test_bench_for_people_and_its_default_rows(cli):
@@ -44,7 +55,7 @@ def test_doctor_passes_for_mini(cli):
 
 def test_doctor_says_what_to_do_for_the_real_model(cli, monkeypatch):
     monkeypatch.setattr(doctor.shutil, "which", lambda _: None)
-    monkeypatch.setattr(doctor, "free_disk_bytes", lambda _: 10**12)
+    monkeypatch.setattr(outlook, "free_disk_bytes", lambda _: 10**12)
     result = cli("doctor", "--device", "cpu", "--json")
     failed = {name: detail for name, (status, detail) in findings(result).items() if status == "fail"}
     assert result.code == 1 and failed.keys() == {"driver", "GPU", "compiler", "weights"}
@@ -78,3 +89,22 @@ def test_bench_goes_on_past_a_method_that_fails(cli, monkeypatch):
         and "ZeroDivisionError" in printed["failed"]["baseline"]
         and list(printed["methods"]) == ["exact"]
     )
+
+
+@pytest.mark.parametrize(
+    ("gpu_gib", "ram_gib", "disk_gb", "chosen"),
+    [
+        (78, 64, 500, "the pinned"),
+        (22, 60, 500, "the pinned"),
+        (22, 28, 500, "compact"),
+        (78, 64, 69, "compact"),
+        (6, 64, 500, "neither"),
+    ],
+)
+def test_doctor_chooses_a_model_before_any_download(monkeypatch, gpu_gib, ram_gib, disk_gb, chosen):
+    monkeypatch.setattr(outlook, "free_disk_bytes", lambda _: disk_gb * 10**9)
+    card, memory = Hardware(torch.device("cuda"), "bf16"), Memory(gpu_gib * 2**30, ram_gib * 2**30)
+    monkeypatch.setattr(Hardware, "product_for", lambda *_: None)
+    pinned, compact = (outlook.outlook(model, card, load_profile("exact"), memory) for model in (None, "compact"))
+    assert outlook.choice(pinned, compact)[1].startswith(chosen)
+    assert str(pinned).startswith("135.0 GB is still") and str(compact).startswith("42.5 GB is still")

@@ -31,7 +31,7 @@ def tight(monkeypatch):
     """A runner on a card that holds all of mini for a small job, part of it for a large one, and no huge one."""
     runner = h3run.Runner("mini", "cpu")
     model, rows = runner.model, tokenize(runner.model, request_for(runner, LARGE))[0].layout.rows
-    footprint = model._exact_footprint = replace(model._exact_footprint, least_working=0)
+    footprint = model.footprints[None] = replace(model.footprints[None], least_working=0)
     spare = Placement(footprint, Demand(rows, 1), Memory(0, 0)).spare(Demand(rows, 1)).gpu
     card = -spare - max(footprint.blocks) // 2
 
@@ -76,7 +76,7 @@ def test_a_refused_job_leaves_the_model_loaded(tight, tmp_path):
 def test_a_host_with_too_little_ram_for_the_blocks_reads_them_from_their_files(runner, monkeypatch):
     short = h3run.Runner(TINY, "cpu")
     demand = Demand(tokenize(short.model, request_for(short, small()))[0].layout.rows, 2)
-    least = Placement(short.model._exact_footprint, demand, Memory(None, 0), (), (0, 1, 2), True)
+    least = Placement(short.model.footprints[None], demand, Memory(None, 0), (), (0, 1, 2), True)
     monkeypatch.setattr(Hardware, "free_memory", lambda _: Memory(None, -least.spare(demand).ram))
     made, right = one_pass(short, small()), one_pass(runner, small())
     assert made.notes.placement == "0 of 3 blocks resident, 3 streamed from their files, and the decoder from its files"

@@ -6,18 +6,21 @@ import json
 import re
 import threading
 import time
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
-from fake_hub import PIN, FakeHub
+from fake_hub import PIN, FakeHub, sha256
 from huggingface_hub import constants
-from support import small, write_json
+from support import TINY, one_pass, small, tiny_parts, write_json
 
 import h3run
+from benchmarks import layouts
 from h3run.loader import download, pin
 from h3run.loader import hub as client
+from h3run.loader.folder import Configs
 from h3run.loader.hub import snapshot_folder
-from h3run.machine import doctor
+from h3run.machine import doctor, outlook
 
 SHARD = "vae/diffusion_pytorch_model-00002-of-00002.safetensors"
 INDEX = "vae/diffusion_pytorch_model.safetensors.index.json"
@@ -36,6 +39,7 @@ def hub(tmp_path, monkeypatch):
 
     tiny_pin = PIN.model_dump()
     tiny_pin["lora"] |= {"size": len(server.lora), "sha256": hashlib.sha256(server.lora).hexdigest()}
+    server.pin = tiny_pin
     monkeypatch.setattr(pin, "read_config", lambda _: tiny_pin)
     monkeypatch.setattr("h3run.runner.runner.is_full_size", lambda _: False)
     pin.load_pin.cache_clear()
@@ -227,10 +231,92 @@ def test_doctor_holds_the_disk_against_what_is_still_to_fetch(hub, cli, monkeypa
     def disk():
         return doctor.Doctor(None, None, "cpu", "exact", lambda *_: None)._disk()
 
-    monkeypatch.setattr(doctor, "free_disk_bytes", lambda _: 69 * 2**30)
+    monkeypatch.setattr(outlook, "free_disk_bytes", lambda _: 69 * 2**30)
     with monkeypatch.context() as offline:
         go_offline(offline)
         assert disk()[0] == "fail" and "135.0 GB is still to fetch, and 74.1 GB is free" in disk()[1]
     cli("download")
     go_offline(monkeypatch)
     assert disk()[0] == "ok"
+
+
+def test_fl2va_in_the_cache_is_noticed_used_and_counts_as_pinned(hub, cli, generate, tmp_path, monkeypatch):
+    layouts.write_fl2va(TINY, tiny_parts(), tmp_path / "made/FL2VA")
+    hub.base |= {
+        path.relative_to(tmp_path / "made").as_posix(): path.read_bytes() for path in tmp_path.glob("made/**/*.*")
+    }
+    # The real model's configs are diffusers' defaults, which the tiny one's are not.
+    monkeypatch.setattr(Configs, "of_fl2va", lambda folder: replace(Configs.of_diffusers(TINY), folder=folder))
+    huggingface_hub.snapshot_download(
+        PIN.base.repo, revision=PIN.base.revision, allow_patterns="FL2VA/*", endpoint=hub.url
+    )
+    hub.downloads.clear()
+    assert "FL2VA/ is in the cache" in cli("download").err and hub.downloads == [PIN.lora.file]
+
+    go_offline(monkeypatch)
+    assert "FL2VA/ is in the cache; 0.0 GB is still" in cli("doctor", "--device", "cpu").out
+    for flags in ([], ["--model", tmp_path / "made"]):
+        assert generate(*flags).code == 0 and build(tmp_path)["pinned"] is True
+    with (tmp_path / "made/FL2VA/model_index.json").open("a") as index:
+        index.write(" ")
+    assert generate("--model", tmp_path / "made").code == 0 and build(tmp_path)["pinned"] is False
+
+
+@pytest.fixture
+def compact(hub, tmp_path):
+    """The Hub also has a compact set and a turbo LoRA, made from the tiny model."""
+    for part, tensors in layouts.comfyui_parts(Configs.of_diffusers(TINY), tiny_parts()).items():
+        layouts.write_safetensors(tmp_path / "part", tensors)
+        content, file = (tmp_path / "part").read_bytes(), PIN.compact[part]
+        hub.others[file] = {file.file: content}
+        hub.pin["compact"][part] |= {"size": len(content), "sha256": sha256(content)}
+    hub.others[PIN.turbo] = {PIN.turbo.file: hub.lora}
+    hub.pin["turbo"] |= {"sha256": sha256(hub.lora), "alpha": 2}
+    pin.load_pin.cache_clear()
+
+
+def test_the_compact_model_is_fetched_checked_and_said_to_approximate(
+    hub, compact, cli, generate, tmp_path, monkeypatch
+):
+    assert "h3run download --model compact" in generate("--model", "compact").err
+    assert cli("download", "--model", "compact", "--lora", "turbo").code == 0 and SHARD not in hub.downloads
+    go_offline(monkeypatch)
+    made = generate("--model", "compact", "--lora", "turbo")
+    assert "only approximate" in made.err and "nobody has measured" in made.err
+    assert "only approximate" in build(tmp_path)["model_notice"] and build(tmp_path)["pinned"] is False
+    assert cli("replay", "generated.mp4", "--json").json["identical"]
+
+    path = download.compact_files()["vae"].path
+    path.write_bytes(path.read_bytes()[:-1] + b"!")
+    assert f"{path.name} does not match its pinned hash" in generate("--model", "compact").err
+
+
+def test_a_compact_file_that_the_hub_has_replaced_is_not_fetched(hub, compact, cli):
+    file = PIN.compact["transformer"]
+    hub.others[file][file.file] += b" "
+    assert "now has another" in cli("download", "--model", "compact").err and file.file not in hub.downloads
+
+
+def test_turbo_takes_8_steps_and_its_pinned_alpha(hub, compact, tmp_path):
+    turbo, by_file = (h3run.Runner(TINY, "cpu", loras=[it]) for it in ("turbo", (TINY / "lora.safetensors", 2 / 8)))
+    assert one_pass(turbo, small(steps=None)).notes.made == one_pass(by_file, small(steps=8)).notes.made
+
+
+def test_the_profiles_experiment_runs_compact_and_turbo_where_they_are_at_hand(hub, compact, cli, monkeypatch):
+    monkeypatch.setattr("h3run.experiment.conduct.is_full_size", lambda _: True)
+    flags = [
+        "--first-frame",
+        small()["first_frame"],
+        "--scene-prompt",
+        "A.",
+        "--width",
+        32,
+        "--height",
+        32,
+        "--steps",
+        1,
+    ]
+    cli("download")
+    result = cli("experiment", "profiles", *flags, "--seed", 0, "--device", "cpu", "--json")
+    assert [it["arm"]["name"] for it in result.json["arms"]] == ["exact", "fp8", "int8", "fast", "turbo"]
+    assert "compact is left out" in result.err and "nobody has measured" in result.err

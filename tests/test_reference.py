@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from support import CASE_NAMES, CASES, DEVICES, TINY, one_pass, relative_error, request_for
 
 import h3run
+from h3run.loader.folder import Configs
 from h3run.model.modulation import timesteps
 from h3run.model.sequence import Branch, video_rows
 from h3run.model.vaes import encode_first_frame
@@ -94,7 +95,7 @@ def test_each_stage(name):
 
 
 def test_the_first_frames_timestep_which_the_cases_cannot_see():
-    times = timesteps(*torch.tensor(sigmas_of(TINY, 50))[:, :-1])
+    times = timesteps(*torch.tensor(sigmas_of(Configs.of_diffusers(TINY), 50))[:, :-1])
     assert times.shape == (50, 3) and times[:, 2].tolist() == [pytest.approx(0.999)] * 50
     assert times[25].tolist() == pytest.approx([1 - 6 / 6.5, 1 - 1.5 / 2, 0.999])
     assert timesteps(torch.tensor([0.0005]), torch.zeros(1))[0, 2] == pytest.approx(0.9995)

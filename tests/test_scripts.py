@@ -35,8 +35,9 @@ def test_the_cpu_benchmarks_run(capsys):
         assert words in printed
 
 
-def test_the_full_size_benchmark_runs_on_the_tiny_models_configs(capsys):
-    full_size.main(str(TINY))
+@pytest.mark.parametrize("layout", ["diffusers", "compact"])
+def test_the_full_size_benchmark_runs_on_the_tiny_models_configs(capsys, layout):
+    full_size.main(str(TINY), layout)
     assert "3 blocks probed" in (printed := capsys.readouterr().out) and "video holds" in printed
 
 

@@ -10,10 +10,12 @@ import torch
 from diffusers import AutoencoderKLMiniMaxH3Audio, MiniMaxH3Scheduler
 from safetensors.torch import save_file
 
-from h3run.loader.folder import CARD_FILE, LORA_FILE
+from h3run.loader.layouts import CARD_FILE
+from h3run.loader.loras import LORA_FILE
 from h3run.loader.weights import locate
-from h3run.model.blueprint import Blueprint, open_sources
+from h3run.model.blueprint import Blueprint
 from h3run.model.hardware import Hardware
+from h3run.model.sources import open_sources
 from h3run.model.text_encoder import TextEncoder
 from training import world
 from training.autoencoder import Codec, build_vae
@@ -68,8 +70,9 @@ def main() -> None:
     vae = build_vae(codec, random, encoder_steps=max(10, steps // 10))
     vae.save_pretrained(folder / "vae")
 
-    source = open_sources(locate(TINY))["text_encoder"]
-    encoder = TextEncoder(Blueprint(TINY).text_encoder, source, Hardware(torch.device("cpu"), "fp32"))
+    tiny = locate(TINY)
+    source = open_sources(tiny)["text_encoder"]
+    encoder = TextEncoder(Blueprint(tiny.configs).text_encoder, source, Hardware(torch.device("cpu"), "fp32"))
     examples = Examples(folder, encoder, vae, codec, random)
     student = Student([hints.shape[1] for hints in examples.draw(22).hints])
 

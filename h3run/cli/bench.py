@@ -1,6 +1,6 @@
 """h3run bench"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -14,8 +14,12 @@ if TYPE_CHECKING:
 
 
 def bench(
-    methods: Annotated[str, typer.Option(help="What to time.", metavar="LIST")] = "baseline,exact,fp8,fast",
+    methods: Annotated[str, typer.Option(help="What to time.", metavar="LIST")] = "baseline,exact,fp8,int8,fast",
     small: Annotated[bool, typer.Option("--small", help="Use mini's shapes, as a CPU always does.")] = False,
+    model: Annotated[Literal["compact"] | None, typer.Option(help="Use the compact model's formats.")] = None,
+    lora: Annotated[
+        Literal["turbo"] | None, typer.Option(help="Add a LoRA of turbo's shape, and take 8 steps.")
+    ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The prompt's length.")] = 18,
     varied_clauses: Annotated[bool, typer.Option("--varied-clauses", help="Another clause in every slot.")] = False,
     memory_cap: Annotated[
@@ -35,7 +39,7 @@ def bench(
     from h3run.machine.bench import Workload, run_benchmark
 
     fields = {"width": width, "height": height, "steps": steps, "cfg_scale": cfg_scale}
-    workload = Workload(num_frames or TRAINED_FRAMES, prompt_tokens, varied_clauses, fields)
+    workload = Workload(num_frames or TRAINED_FRAMES, prompt_tokens, varied_clauses, bool(model), bool(lora), fields)
     names = list(dict.fromkeys(name.strip() for name in methods.split(",")))
     with showing_progress() as progress:
         result = run_benchmark(names, workload, progress, device, precision, small, resident_blocks, memory_cap)

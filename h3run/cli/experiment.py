@@ -7,11 +7,10 @@ import typer
 
 from h3run.cli import options
 from h3run.cli.generate import finish, summarize
-from h3run.cli.output import say, show, show_json, table
+from h3run.cli.output import in_flags, say, show, show_json, table
 from h3run.cli.progress import showing_progress
 from h3run.cli.stopping import STOPPING
 from h3run.errors import InputError
-from h3run.loader.folder import read_card
 from h3run.model.processes import Processes
 from h3run.model.profiles import DEFAULT_PROFILE
 from h3run.resources import shipped
@@ -33,6 +32,9 @@ def experiment(
     height: options.Height = None,
     model: options.Model = None,
     checkpoint: options.Checkpoint = None,
+    loras: options.Loras = None,
+    video_shift: options.VideoShift = None,
+    audio_shift: options.AudioShift = None,
     patch: options.Patch = DEFAULT_PATCH,
     device: options.Device = None,
     precision: options.Precision = None,
@@ -67,10 +69,11 @@ def experiment(
             name,
             prompt,
             first_frame,
-            Setting(checkpoint, patch, profile),
+            Setting(model, checkpoint, tuple(loras or ()), patch, profile),
             fields,
             {
-                "model": model,
+                "video_shift": video_shift,
+                "audio_shift": audio_shift,
                 "device": device,
                 "precision": precision,
                 "resident_blocks": resident_blocks,
@@ -82,7 +85,7 @@ def experiment(
         )
         is_lead = Processes.launched().is_lead
         if is_lead:
-            say(*planned.notes(), *filter(None, [read_card(model).notice]))
+            say(*map(in_flags, planned.notes()))
         runs = run_batch(
             planned.begin(),
             Saving(overwrite, save_latents, embed_record, overlay),

@@ -13,7 +13,7 @@ from h3run.cli.output import in_flags, say, show, show_json
 from h3run.cli.progress import showing_progress
 from h3run.cli.stopping import STOPPING
 from h3run.errors import H3RunError
-from h3run.loader.folder import read_card
+from h3run.loader.card import read_card
 from h3run.model.processes import Processes
 from h3run.model.profiles import DEFAULT_PROFILE
 from h3run.routing.patch import DEFAULT_PATCH
@@ -41,6 +41,9 @@ def generate(
     height: options.Height = None,
     model: options.Model = None,
     checkpoint: options.Checkpoint = None,
+    loras: options.Loras = None,
+    video_shift: options.VideoShift = None,
+    audio_shift: options.AudioShift = None,
     patch: options.Patch = DEFAULT_PATCH,
     device: options.Device = None,
     precision: options.Precision = None,
@@ -59,7 +62,7 @@ def generate(
     from h3run.record.outputs import RunFiles, Saving
     from h3run.runner.job import prepare
 
-    card, chosen_seeds = read_card(model), options.chosen_seeds(seed, seeds)
+    card, chosen_seeds = read_card(model, loras or ()), options.chosen_seeds(seed, seeds)
     sources: list[Path | None] = [*timelines] if timelines else [None]
     videos = video_paths(sources, chosen_seeds, out)
     jobs, notes = [], []
@@ -97,6 +100,9 @@ def generate(
             model,
             device,
             checkpoint=checkpoint,
+            loras=loras or (),
+            video_shift=video_shift,
+            audio_shift=audio_shift,
             patch=patch,
             precision=precision,
             profile=profile,

@@ -34,16 +34,27 @@ Height = Annotated[int | None, _flag("--height", _TIMELINE, "A multiple of 32. D
 
 Model = Annotated[
     str | None,
-    _flag("--model", _MODEL, "A folder in the diffusers layout, or mini. Default: the pinned model.", "FOLDER"),
+    _flag("--model", _MODEL, "compact, mini, a folder of weights or a .toml card. Default: the pinned model.", "NAME"),
 ]
 Checkpoint = Annotated[
     str | None,
     _flag("--checkpoint", _MODEL, "The LoRA, or none. Default: the model folder's, else the pinned one.", "FILE"),
 ]
+Loras = Annotated[
+    list[str] | None,
+    _flag(
+        "--lora",
+        _MODEL,
+        "A further LoRA; may be repeated. turbo takes 8 steps, but nobody has measured it with H3-World.",
+        "FILE[:STRENGTH]",
+    ),
+]
+VideoShift = Annotated[float | None, _flag("--video-shift", _MODEL, "For a LoRA that needs another. Default: 12.")]
+AudioShift = Annotated[float | None, _flag("--audio-shift", _MODEL, "The same for sound. Default: 3.")]
 Patch = Annotated[str, _flag("--patch", _MODEL, "single_egress (default), unrouted, or a file.", "NAME")]
 Device = Annotated[str | None, _flag("--device", _MODEL, "cpu, cuda or cuda:N. Default: CUDA if there is one.")]
 Precision = Annotated[str | None, _flag("--precision", _MODEL, "bf16 or fp32. Default: bf16 on CUDA, else fp32.")]
-Profile = Annotated[str, _flag("--profile", _MODEL, "exact (default), or the approximate fp8 or fast.", "NAME")]
+Profile = Annotated[str, _flag("--profile", _MODEL, "exact (default), or the approximate fp8, int8 or fast.", "NAME")]
 ResidentBlocks = Annotated[
     int | None,
     _flag("--resident-blocks", _MODEL, "Keep this many blocks on the GPU, and stream the rest. Default: all that fit."),

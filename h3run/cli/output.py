@@ -22,9 +22,9 @@ _SETTINGS = (
         "model",
         "out",
     ),
-    *("overwrite", "precision", "profile", "resident_blocks", "timeline", "unit"),
+    *("overwrite", "precision", "profile", "resident_blocks", "timeline", "unit", "audio_shift", "video_shift"),
 )
-_FLAGS = {name: f"--{name.replace('_', '-')}" for name in _SETTINGS} | {"prompt": "--scene-prompt"}
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in _SETTINGS} | {"prompt": "--scene-prompt", "loras": "--lora"}
 
 
 class SayHandler(logging.Handler):

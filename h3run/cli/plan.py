@@ -8,7 +8,7 @@ import typer
 from h3run.cli import options
 from h3run.cli.output import say, show, show_json, table
 from h3run.errors import InputError
-from h3run.loader.folder import read_card
+from h3run.loader.card import read_card
 from h3run.routing.patch import DEFAULT_PATCH, Group, Patch, load_patch
 from h3run.schedule import explain, grid, planner
 from h3run.schedule.plan import Plan

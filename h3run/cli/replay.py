@@ -22,6 +22,9 @@ def replay(
     ] = None,
     model: Annotated[str | None, typer.Option(help="Where the model is now.", metavar="FOLDER")] = None,
     checkpoint: Annotated[str | None, typer.Option(help="Where the LoRA is now.", metavar="FILE")] = None,
+    loras: Annotated[
+        list[str] | None, typer.Option("--lora", help="Where the further LoRAs are now.", metavar="FILE[:STRENGTH]")
+    ] = None,
     device: options.Device = None,
     resident_blocks: options.ResidentBlocks = None,
     overwrite: options.Overwrite = False,
@@ -42,6 +45,7 @@ def replay(
             allow_different_weights=allow_different_weights,
             model=model,
             checkpoint=checkpoint,
+            loras=loras,
             device=device,
             resident_blocks=resident_blocks,
             progress=progress,

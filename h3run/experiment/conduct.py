@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from h3run.documents import errors_in
-from h3run.errors import InputError
+from h3run.errors import H3RunError, InputError
 from h3run.experiment.compare import compare
 from h3run.experiment.definition import Arm, Setting, against, load_definition, settings
 from h3run.experiment.evaluate import evaluate
 from h3run.experiment.report import write_report
 from h3run.experiment.results import ArmResult, Results, RunResult
 from h3run.files import json_sha256, write_whole
-from h3run.loader.folder import read_card
+from h3run.loader.card import is_full_size, read_card
+from h3run.loader.layouts import COMPACT
+from h3run.loader.lora_choices import TURBO, parse_loras
 from h3run.progress import Progress
 from h3run.record.outputs import RunFiles
 from h3run.record.record import before_any_path
@@ -44,38 +46,57 @@ class Experiment:
     ) -> None:
         path, definition = load_definition(name)
         self.name = path.stem
-        self.definition = definition.model_copy(update={"seeds": tuple(dict.fromkeys(seeds or definition.seeds))})
         self.prompt = prompt
 
         @cache
-        def runner(checkpoint: str | None, patch: str, profile: str) -> Runner:
-            return Runner(checkpoint=checkpoint, patch=patch, profile=profile, **runner_options)
+        def runner(model: str | None, checkpoint: str | None, loras: Any, patch: str, profile: str) -> Runner:
+            return Runner(model, checkpoint=checkpoint, loras=loras, patch=patch, profile=profile, **runner_options)
 
-        arms, defaults = settings(definition, base, path.parent), read_card(runner_options.get("model")).defaults
+        arms = settings(definition, base, path.parent)
         self.jobs: dict[str, Job] = {}
-        for arm, setting in arms.items():
-            with errors_in(f"the arm {arm}"):
+        for name, setting in arms.items():
+            with errors_in(f"the arm {name}"):
+                # Every arm has the size of the experiment's own model. Only its LoRAs may change its steps.
                 words = f"{prompt} {setting.prompt_suffix}" if setting.prompt_suffix else prompt
-                self.jobs[arm] = prepare(
+                defaults = read_card(base.model, setting.loras).defaults
+                self.jobs[name] = prepare(
                     setting.actions, defaults, strict, prompt=words, first_frame=first_frame, **timeline_fields
                 )
         if len(lengths := {job.plan.num_frames for job in self.jobs.values()}) > 1:
             raise InputError(f"the arms must be equally long to be compared, but have {sorted(lengths)} frames")
-        self._runners = {arm: runner(it.checkpoint, it.patch, it.profile) for arm, it in arms.items()}
+
+        self._runners: dict[str, Runner] = {}
+        self._left_out: list[str] = []
+        for arm in definition.arms:
+            it = arms[arm.name]
+            try:
+                if other := against(definition, arm):
+                    _check_can_be_compared(it, arms[other] if other in self._runners else None, base)
+                self._runners[arm.name] = runner(it.model, it.checkpoint, it.loras, it.patch, it.profile)
+            except H3RunError as error:
+                if not arm.optional:
+                    raise
+                self._left_out.append(f"{arm.name} is left out: {error}")
+                del self.jobs[arm.name]
+        kept = [arm for arm in definition.arms if arm.name in self.jobs]
+        self.definition = definition.model_copy(
+            update={"seeds": tuple(dict.fromkeys(seeds or definition.seeds)), "arms": kept}
+        )
 
         self._fixed = {
             "definition": self.definition.model_dump(mode="json"),
-            "arms": {arm: self._inputs(arm) for arm in arms},
+            "arms": {arm: self._inputs(arm) for arm in self.jobs},
         }
         self.sha256 = json_sha256(self._fixed)
         self.folder = out / f"{self.name}-{self.sha256[:8]}"
 
     def notes(self) -> list[str]:
-        """What is lost of each arm's input, and of the image."""
+        """What is lost of each arm's input, and of the image; the arms that are left out; the models' notices."""
         losses = [
             f"{arm}: {line}" for arm, job in self.jobs.items() for line in describe_losses(job.plan) + job.plan.notes
         ]
-        return losses + next(iter(self.jobs.values())).notes
+        notices = dict.fromkeys(runner.card.notice for runner in self._runners.values())
+        return [*losses, *next(iter(self.jobs.values())).notes, *self._left_out, *filter(None, notices)]
 
     def begin(self) -> list[Task]:
         """Store the criteria, and give the runs to make."""
@@ -118,7 +139,10 @@ class Experiment:
         return {
             "timeline": job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame", "seed"}),
             "first_frame_sha256": pixels_sha256(job.first_frame),
-            **build.model_dump(include={"weights_sha256", "lora_sha256", "patch_sha256", "precision", "profile"}),
+            **build.model_dump(
+                include={"weights_sha256", "lora_sha256", "loras", "patch_sha256", "precision", "profile"}
+            ),
+            "sigmas": self._runners[arm].first_request(job).sigmas,
         }
 
     def _video(self, arm: str, seed: int) -> Path:
@@ -148,3 +172,13 @@ class Experiment:
             evaluation=evaluation,
             difference=compare(run.video, other.video, job.plan) if other and not other.error else None,
         )
+
+
+def _check_can_be_compared(setting: Setting, other: Setting | None, base: Setting) -> None:
+    if other is None:
+        raise InputError("the arm that it is against is left out")
+    if setting == other:
+        raise InputError("it is the same as the arm that it is against")
+    needs_the_real_one = setting.model == COMPACT or TURBO in dict(parse_loras(setting.loras))
+    if needs_the_real_one and not is_full_size(base.model):
+        raise InputError("it is for the full-size model")

@@ -9,11 +9,13 @@ from pydantic import Field, model_validator
 from h3run.documents import Document, errors_in, parse_toml, read_text, validate
 from h3run.errors import InputError
 from h3run.experiment.judge import Criteria
+from h3run.loader.layouts import COMPACT, MINI
+from h3run.loader.lora_choices import LoraChoice, parse_loras
 from h3run.resources import shipped_or_own
 from h3run.schedule.timeline import LEVELS, Seed
 
 _ACTION_FIELDS = {*LEVELS, "unit", "fps", "gaps", "pooling", "num_frames", "duration"}
-_THINGS = ("actions", "checkpoint", "patch", "profile")
+_THINGS = ("actions", "model", "checkpoint", "loras", "patch", "profile")
 
 
 class Arm(Document):
@@ -25,9 +27,13 @@ class Arm(Document):
     """A timeline's action fields."""
     prompt_suffix: str = ""
     """Actions said in the prompt instead. Goes with `actions`."""
+    model: str | None = None
     checkpoint: str | None = None
+    loras: tuple[str, ...] | None = None
     patch: str | None = None
     profile: str | None = None
+    optional: bool = False
+    """Whether it is left out, with a note, where this machine or model cannot run it."""
     paper: tuple[float, ...] = ()
     """The paper's summed horizontal flow for each stretch, to show beside ours."""
 
@@ -54,8 +60,8 @@ class Definition(Document):
     @model_validator(mode="after")
     def _arms_differ_in_one_thing(self) -> Self:
         first, *others = self.arms
-        if first.actions is None or first.against:
-            raise ValueError(f"the first arm, {first.name}, needs actions, and is against no other")
+        if first.actions is None or first.against or first.optional:
+            raise ValueError(f"the first arm, {first.name}, needs actions, is against no other, and is not optional")
         earlier = [first.name]
         for arm in others:
             if arm.name.lower() in map(str.lower, earlier):
@@ -73,7 +79,9 @@ class Definition(Document):
 class Setting:
     """All that an arm runs with."""
 
+    model: str | None
     checkpoint: str | None
+    loras: tuple[LoraChoice, ...]
     patch: str
     profile: str
     actions: dict[str, Any] = field(default_factory=dict)
@@ -93,17 +101,23 @@ def against(definition: Definition, arm: Arm) -> str | None:
 
 def settings(definition: Definition, base: Setting, folder: Path) -> dict[str, Setting]:
     """By arm. Files that an arm names are looked for beside the experiment's file, in `folder`."""
+
+    def beside(name: str) -> str:
+        is_there = (folder / name).is_file() or (name not in (MINI, COMPACT) and any((folder / name).glob("*/")))
+        return str(folder / name) if is_there else name
+
     resolved: dict[str, Setting] = {}
     for arm in definition.arms:
         changes = {thing: getattr(arm, thing) for thing in arm.changes}
-        for thing in ("checkpoint", "patch"):
-            if thing in changes and (folder / changes[thing]).is_file():
-                changes[thing] = str(folder / changes[thing])
+        for thing in changes.keys() & {"model", "checkpoint", "patch"}:
+            changes[thing] = beside(changes[thing])
+        if arm.loras is not None:
+            changes["loras"] = tuple((beside(name), strength) for name, strength in parse_loras(arm.loras))
         if arm.actions is not None:
             changes["prompt_suffix"] = arm.prompt_suffix
         other = against(definition, arm)
         resolved[arm.name] = replace(resolved[other] if other else base, **changes)
-        if other and resolved[arm.name] == resolved[other]:
+        if other and resolved[arm.name] == resolved[other] and not arm.optional:
             raise InputError(
                 f"the arm {arm.name} is the same as {other}: a flag or that arm already sets its {arm.changes[0]}"
             )

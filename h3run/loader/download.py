@@ -1,14 +1,18 @@
 """Fetch the pinned weights: only the files that a run reads, each checked against its hash. Imports no torch."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from h3run.errors import RunError
 from h3run.files import file_sha256
 from h3run.loader import hub
 from h3run.loader.digests import sha256_of_files
-from h3run.loader.folder import is_index, needed_files
-from h3run.loader.pin import Repository, load_pin
+from h3run.loader.folder import FL2VA, is_config, is_fl2va, is_index, needed_files
+from h3run.loader.layouts import COMPACT
+from h3run.loader.pin import HashedFile, Repository, load_pin
 from h3run.progress import Progress
 from h3run.resources import free_disk_bytes
 
@@ -21,49 +25,81 @@ class PinnedFile:
     name: str
     listed: hub.Listed
 
+    @classmethod
+    def of(cls, file: HashedFile) -> Self:
+        return cls(file, file.file, hub.Listed(size=file.size, sha256=file.sha256))
+
     @property
     def path(self) -> Path:
-        return hub.snapshot_folder(self.repository) / self.name
+        """One that only its hash pins may be under any revision."""
+        snapshot = hub.snapshot_folder(self.repository)
+        found = snapshot.parent.glob(f"*/{self.name}") if self.repository.revision == "main" else []
+        best = max(found, key=lambda path: (path.resolve() == self._blob.resolve(), self._is_whole(path)), default=None)
+        return best or snapshot / self.name
 
     @property
     def is_here(self) -> bool:
-        return self.path.is_file() and self.path.stat().st_size == self.listed.size
+        return self._is_whole(self.path)
 
     @property
     def missing_bytes(self) -> int:
         """Nothing, too, if the cache has the same content under another revision: the client then only links to it."""
-        blob = (
-            hub.snapshot_folder(self.repository).parents[1] / "blobs" / str(self.listed.sha256 or self.listed.git_sha1)
-        )
-        return 0 if self.is_here or (blob.is_file() and blob.stat().st_size == self.listed.size) else self.listed.size
+        return 0 if self.is_here or self._is_whole(self._blob) else self.listed.size or 0
 
     def fetch(self) -> None:
         """Replaces whatever is in the cache."""
-        hub.fetch(self.repository, self.name, again=self.path.exists())
+        if self.repository.revision == "main":
+            hub.require_unchanged(self.repository, self.name, self.listed)
+        if is_damaged := self.path.exists():
+            self.path.unlink()  # a cache that was copied has files, not links, which the client would leave as they are
+        hub.fetch(self.repository, self.name, again=is_damaged)
+
+    @property
+    def _blob(self) -> Path:
+        return (
+            hub.snapshot_folder(self.repository).parents[1] / "blobs" / str(self.listed.sha256 or self.listed.git_sha1)
+        )
+
+    def _is_whole(self, path: Path) -> bool:
+        return path.is_file() and self.listed.size in (None, path.stat().st_size)
 
 
-def pinned_files() -> list[PinnedFile]:
-    """Fetches the tensor indexes, a few hundred kB, because they tell which shards are never read."""
+def files_of(model: str | None) -> list[PinnedFile]:
+    """Of the pinned or the compact model, with H3-World's LoRA. The pinned one is FL2VA/ if more of that is cached."""
     pin = load_pin()
-    listing = hub.listing(pin.base)
-    for index in (PinnedFile(pin.base, name, listing[name]) for name in listing if is_index(name)):
+    if model == COMPACT:
+        return [PinnedFile.of(pin.lora), *config_files(), *compact_files().values()]
+    layouts: list[list[PinnedFile]] = []
+    if any(hub.snapshot_folder(pin.base).parent.glob(f"*/{FL2VA}/*/*.safetensors")):
+        with suppress(RunError):
+            layouts += filter(None, [_layout_files(fl2va=True)])
+    if not layouts or missing_bytes(layouts[0]):
+        layouts.insert(0, _layout_files(fl2va=False))
+    return [PinnedFile.of(pin.lora), *min(layouts, key=missing_bytes)]
+
+
+def compact_files() -> dict[str, PinnedFile]:
+    return {part: PinnedFile.of(file) for part, file in load_pin().compact.items()}
+
+
+def config_files() -> list[PinnedFile]:
+    base = load_pin().base
+    return [PinnedFile(base, name, listed) for name, listed in hub.listing(base).items() if is_config(name)]
+
+
+def _layout_files(fl2va: bool) -> list[PinnedFile]:
+    """Fetches the tensor indexes, a few hundred kB, because they tell which shards are never read."""
+    base = load_pin().base
+    listing = hub.listing(base, covering=FL2VA if fl2va else "")
+    names = [name for name in listing if is_fl2va(name) == fl2va]
+    for index in (PinnedFile(base, name, listing[name]) for name in filter(is_index, names)):
         if not index.is_here or not index.listed.matches(index.path, file_sha256(index.path)):
             index.fetch()
-    names = needed_files(hub.snapshot_folder(pin.base), listing)
-    lora = PinnedFile(pin.lora, pin.lora.file, hub.Listed(size=pin.lora.size, sha256=pin.lora.sha256))
-    return [lora, *(PinnedFile(pin.base, name, listing[name]) for name in names)]
+    return [PinnedFile(base, name, listing[name]) for name in needed_files(hub.snapshot_folder(base), names)]
 
 
-def missing_bytes(files: list[PinnedFile]) -> int:
+def missing_bytes(files: Iterable[PinnedFile]) -> int:
     return sum(file.missing_bytes for file in files)
-
-
-def bytes_to_fetch() -> int:
-    """Where the Hub cannot tell, all of it."""
-    try:
-        return missing_bytes(pinned_files())
-    except RunError:
-        return WHOLE_DOWNLOAD_BYTES
 
 
 def download(files: list[PinnedFile], progress: Progress) -> None:
@@ -85,11 +121,11 @@ def download(files: list[PinnedFile], progress: Progress) -> None:
 
 
 def _fetch(files: list[PinnedFile], progress: Progress) -> None:
-    done, total = 0, sum(file.listed.size for file in files)
+    done, total = 0, sum(file.listed.size or 0 for file in files)
     for file in files:
         progress("download", done, total)
         file.fetch()
-        done += file.listed.size
+        done += file.listed.size or 0
     if files:
         progress("download", done, total)
 

@@ -1,19 +1,14 @@
-"""A model folder in the diffusers layout: which of its files a run reads. Imports no torch."""
+"""A model folder in the diffusers layout, or MiniMax's FL2VA/: which of its files a run reads, and its configs."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
-from h3run.documents import Document, errors_in, parse_toml, read_text, validate
 from h3run.errors import InputError
-from h3run.resources import PACKAGE
-from h3run.schedule.timeline import Defaults
 
-MINI = "mini"
-LORA_FILE = "lora.safetensors"
-CARD_FILE = "h3run.toml"
 TEXT_LAYERS = 50
 WEIGHTED = ("transformer", "text_encoder", "vae", "audio_vae")
 CONFIG_FILES = {
@@ -24,53 +19,50 @@ CONFIG_FILES = {
     "audio_scheduler": "scheduler_config.json",
 }
 
+FL2VA = "FL2VA"
+FL2VA_INDEX = "model_index.json"
+FL2VA_PARTS = {part: part for part in WEIGHTED} | {"vae": "video_vae/source"}
+FL2VA_FOLDERS = (*FL2VA_PARTS.values(), "video_vae", "tokenizer", "processor")
+
 _READ_SUFFIXES = (".json", ".txt", ".safetensors")
-_WIDEST_SMALL_MODEL = 2048
 _INDEX_SUFFIX = ".safetensors.index.json"
+_WIDEST_SMALL_MODEL = 2048
 
 
-class Card(Document):
-    """What a model folder says of itself."""
+@dataclass(frozen=True)
+class Configs:
+    """All of a model but its weights."""
 
-    notice: str | None = None
-    """Shown with every run, and kept in its record."""
-    defaults: Defaults = Defaults()
+    parts: Mapping[str, Mapping[str, Any]]  # as diffusers' and transformers' classes take them
+    video_shift: float
+    audio_shift: float
+    folder: Path  # has the tokenizer and the processor
 
-
-def own_folder(model: str | Path) -> Path:
-    """The folder meant by a model other than the pinned one."""
-    folder = PACKAGE / MINI if model == MINI else Path(model).expanduser().absolute()
-    if not folder.is_dir():
-        raise InputError(
-            f"the model {str(model)!r} is not a folder. Give a folder in the diffusers layout, or {MINI!r}, "
-            "or leave it out for the pinned model"
+    @classmethod
+    def of_diffusers(cls, folder: Path) -> Self:
+        schedulers = (read_json(folder / name / CONFIG_FILES[name]) for name in ("scheduler", "audio_scheduler"))
+        video_shift, audio_shift = (config.get("shift", 12.0) for config in schedulers)
+        return cls(
+            {part: read_json(folder / part / "config.json") for part in WEIGHTED}, video_shift, audio_shift, folder
         )
-    missing = [f"{part}/{name}" for part, name in CONFIG_FILES.items() if not (folder / part / name).is_file()]
-    if missing and ((folder / "FL2VA").is_dir() or folder.name == "FL2VA"):
-        raise InputError(
-            f"{folder} holds the FL2VA/ layout that upstream's script uses. h3run needs the diffusers layout, from the "
-            f"root of the same repository ({', '.join(CONFIG_FILES)}): run `h3run download`"
-        )
-    if missing:
-        raise InputError(f"{folder} is not a model in the diffusers layout: it lacks {', '.join(missing)}")
-    return folder
 
+    @classmethod
+    def of_fl2va(cls, folder: Path) -> Self:
+        """diffusers' defaults are the real model's, but for the latents' statistics."""
+        try:
+            parts = {"transformer": {}, "text_encoder": read_json(folder / "text_encoder/config.json")}
+            for part, name in (("vae", "video_vae"), ("audio_vae", "audio_vae")):
+                config = read_json(folder / name / "config.json")
+                parts[part] = {field: config[field] for field in ("latents_mean", "latents_std")}
+            shifts = read_json(folder / FL2VA_INDEX)["_minimax_h3"]["sigma_shift_scales"]
+            return cls(parts, shifts["video"], shifts["audio"], folder)
+        except KeyError as error:
+            raise InputError(f"the configs in {folder} lack {error}") from None
 
-def read_card(model: str | Path | None) -> Card:
-    if model is None or not (path := own_folder(model) / CARD_FILE).exists():
-        return Card()
-    with errors_in(path):
-        return validate(Card, parse_toml(read_text(path)))
-
-
-def is_full_size(model: str | Path | None) -> bool:
-    """Whether a model is of the real one's order, judged by its transformer's width."""
-    if model is None:
-        return True
-    return (
-        read_json(own_folder(model) / "transformer/config.json").get("hidden_size", _WIDEST_SMALL_MODEL + 1)
-        > _WIDEST_SMALL_MODEL
-    )
+    @property
+    def is_full_size(self) -> bool:
+        """Whether the model is of the real one's order, judged by its transformer's width."""
+        return self.parts["transformer"].get("hidden_size", _WIDEST_SMALL_MODEL + 1) > _WIDEST_SMALL_MODEL
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -81,25 +73,38 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_model_file(name: str) -> bool:
+    """Names are as in MiniMax's repository, with the diffusers layout at its root."""
     path = PurePosixPath(name)
-    return str(path.parent) in CONFIG_FILES and path.suffix in _READ_SUFFIXES and not path.name.startswith(".")
+    folders = (*CONFIG_FILES, *(f"{FL2VA}/{folder}" for folder in FL2VA_FOLDERS))
+    is_in_a_part = str(path.parent) in folders and path.suffix in _READ_SUFFIXES and not path.name.startswith(".")
+    return is_in_a_part or name == f"{FL2VA}/{FL2VA_INDEX}"
+
+
+def is_fl2va(name: str) -> bool:
+    return name.startswith(f"{FL2VA}/")
 
 
 def is_index(name: str) -> bool:
     return name.endswith(_INDEX_SUFFIX)
 
 
+def is_config(name: str) -> bool:
+    """Whether it is one of the diffusers layout's small files, which serve for weights in any layout."""
+    return is_model_file(name) and not (is_fl2va(name) or is_index(name) or name.endswith(".safetensors"))
+
+
 def needed_files(folder: Path, names: Iterable[str]) -> list[str]:
-    """Of a model's file names, those that a run reads. The tensor indexes among them must be in `folder`."""
-    names = [name for name in names if is_model_file(name)]
+    """Of the names of files in `folder`, those that a run reads. Only the tensor indexes must be there."""
     needed = set(names)
-    for index in filter(is_index, names):
+    for index in sorted(filter(is_index, needed)):
         part = PurePosixPath(index).parent
-        needed -= {name for name in names if PurePosixPath(name).parent == part and name.endswith(".safetensors")}
-        shards = read_json(folder / index).get("weight_map", {})
-        needed |= {f"{part}/{shard}" for tensor, shard in shards.items() if _is_read(tensor)}
-    if stray := [name for name in needed if not is_model_file(name)]:
-        raise InputError(f"a tensor index in {folder} names {stray[0]}, which is not a safetensors file beside it")
+        needed -= {name for name in needed if PurePosixPath(name).parent == part and name.endswith(".safetensors")}
+        shards = {
+            shard for tensor, shard in read_json(folder / index).get("weight_map", {}).items() if _is_read(tensor)
+        }
+        if stray := [shard for shard in shards if not re.fullmatch(r"[^./\\][^/\\]*\.safetensors", str(shard))]:
+            raise InputError(f"{folder / index} names {stray[0]}, which is not a safetensors file beside it")
+        needed |= {str(part / shard) for shard in shards}
     return sorted(needed)
 
 

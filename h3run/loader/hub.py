@@ -24,12 +24,12 @@ from h3run.resources import cache_folder
 class Listed(BaseModel, frozen=True):
     """What the Hub says of a file: large ones have a SHA-256, small ones only their Git hash."""
 
-    size: int
+    size: int | None
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     git_sha1: Annotated[str, Field(pattern="^[0-9a-f]{40}$")] | None = None
 
     def matches(self, path: Path, sha256: str) -> bool:
-        if path.stat().st_size != self.size:
+        if self.size not in (None, path.stat().st_size):
             return False
         return sha256 == self.sha256 if self.sha256 else git_blob_sha1(path) == self.git_sha1
 
@@ -49,14 +49,17 @@ def page_of(repository: Repository) -> str:
     return f"https://huggingface.co/{repository.repo}"
 
 
-def listing(repository: Repository, copy: Path | None = None) -> Listing:
+def listing(repository: Repository, copy: Path | None = None, covering: str = "") -> Listing:
     """The hashes of a revision's model files. Stored, because offline the Hub client trusts whatever is cached.
 
-    `copy` is a folder that `hf download --local-dir` may have filled.
+    `copy` is a folder that `hf download --local-dir` may have filled. A stored list that has no name beginning with
+    `covering` is passed over.
     """
     stored = cache_folder() / "listings" / f"{repository.repo.replace('/', '--')}@{repository.revision}.json"
     with suppress(OSError, ValidationError):
-        return _LISTING.validate_json(stored.read_bytes())
+        files = _LISTING.validate_json(stored.read_bytes())
+        if any(name.startswith(covering) for name in files):
+            return files
     clients_folders = [snapshot_folder(repository).parents[1], *([copy / ".cache/huggingface"] if copy else [])]
     for folder in clients_folders:
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -91,12 +94,22 @@ def _hubs_listing(repository: Repository) -> Listing:
 def fetch(repository: Repository, name: str, again: bool = False) -> Path:
     """A file's place in the cache. It is downloaded if it is not there, or if asked for `again`."""
     with _advice(repository):
-        if again:  # a cache that was copied has files, not links, and the client would leave those as they are
-            (snapshot_folder(repository) / name).unlink(missing_ok=True)
         path = huggingface_hub.hf_hub_download(
             repository.repo, name, revision=repository.revision, force_download=again
         )
     return Path(path)
+
+
+def require_unchanged(repository: Repository, name: str, listed: Listed) -> None:
+    """For a file that no revision pins: find out before fetching gigabytes of another."""
+    with _advice(repository):
+        url = huggingface_hub.hf_hub_url(repository.repo, name, revision=repository.revision)
+        etag = huggingface_hub.get_hf_file_metadata(url).etag
+    if etag != listed.sha256:
+        raise RunError(
+            f"{page_of(repository)} now has another {name} than the pinned one. To use that, fetch it yourself and "
+            "give its folder as `model`"
+        )
 
 
 @contextmanager

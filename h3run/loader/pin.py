@@ -9,13 +9,18 @@ from h3run.resources import read_config
 
 class Repository(BaseModel, frozen=True):
     repo: str
-    revision: str
+    revision: str = "main"
 
 
-class PinnedLora(Repository, frozen=True):
+class HashedFile(Repository, frozen=True):
     file: str
-    size: int
     sha256: str
+    size: int | None = None
+
+
+class Turbo(HashedFile, frozen=True):
+    alpha: float
+    steps: int
 
 
 class Pin(BaseModel, frozen=True):
@@ -23,7 +28,9 @@ class Pin(BaseModel, frozen=True):
     diffsynth_commit: str
     patch_sha256: str
     base: Repository
-    lora: PinnedLora
+    lora: HashedFile
+    turbo: Turbo
+    compact: dict[str, HashedFile]
 
 
 @cache

@@ -1,19 +1,21 @@
-"""Which weights a run uses, and whether they are the pinned ones. Imports no torch."""
+"""Which weights a run uses, and whether they are the pinned ones."""
 
-import os
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from h3run.errors import InputError, RunError
-from h3run.files import file_sha256, json_sha256
+from h3run.errors import RunError
+from h3run.files import json_sha256
 from h3run.loader import hub
+from h3run.loader.cached import cached_compact, cached_pinned, mismatch, pinned_configs
 from h3run.loader.digests import sha256_of_files
-from h3run.loader.folder import CONFIG_FILES, LORA_FILE, MINI, WEIGHTED, is_index, needed_files, own_folder
+from h3run.loader.folder import FL2VA, Configs
+from h3run.loader.layouts import COMPACT, MINI, ModelFiles, find_model
+from h3run.loader.lora_choices import TURBO, LoraChoice, parse_loras
+from h3run.loader.loras import NO_LORA, LoraFile, checkpoint_file, further_lora
 from h3run.loader.pin import load_pin
 from h3run.progress import Progress
-
-NO_LORA = "none"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Identity:
     weights_sha256: str
     files: dict[str, str]
     lora_sha256: str | None
+    further_sha256s: list[str]
     pinned: bool | None  # None: the LoRA is the pinned one, but the base model's list of hashes was out of reach
 
 
@@ -30,111 +33,63 @@ class Identity:
 class Weights:
     model: str | None  # these two are as a record states them; None is the default
     checkpoint: str | None
-    folder: Path
-    files: list[str]
+    files: ModelFiles
+    configs: Configs
     lora: Path | None
+    further: Sequence[LoraFile]
 
     def identify(self, progress: Progress, afresh: bool = False) -> Identity:
-        """Hash every file. What came from the Hub is refused unless it matches the pin."""
-        pin = load_pin()
-        paths = [self.folder / name for name in self.files]
-        digests = sha256_of_files([*paths, self.lora] if self.lora else paths, progress, afresh)
-        files = {name: digests[self.folder / name] for name in self.files}
+        """Hash every file. What was asked for as pinned is refused unless it matches the pin."""
+        pin, named = load_pin(), self.files.named
+        paths = [*named.values(), *filter(None, [self.lora]), *(lora.path for lora in self.further)]
+        digests = sha256_of_files(list(dict.fromkeys(paths)), progress, afresh)
+        files = {name: digests[path] for name, path in sorted(named.items())}
         lora_sha256 = digests[self.lora] if self.lora else None
 
-        pinned: bool | None = lora_sha256 == pin.lora.sha256
-        if not pinned and self.lora == hub.snapshot_folder(pin.lora) / pin.lora.file:
-            raise _mismatch(self.lora)
-        if self.model is None and (differing := self.differing(files, hub.listing(pin.base))):
-            raise _mismatch(self.folder / differing[0])
+        expected = {lora.path: pin.turbo.sha256 for lora in self.further if lora.name == TURBO}
+        if self.lora and self.lora.name == pin.lora.file and self.checkpoint is None:
+            expected[self.lora] = pin.lora.sha256
+        if self.model == COMPACT:
+            expected |= {self.files.parts[part][0]: file.sha256 for part, file in pin.compact.items()}
+        for path in (path for path, sha256 in expected.items() if digests[path] != sha256):
+            raise mismatch(path)
+        if self.model is None and (differing := self._differing(files)):
+            raise mismatch(named.get(differing[0], Path(differing[0])))
+
+        pinned: bool | None = lora_sha256 == pin.lora.sha256 and not self.further and not self.files.is_comfyui
         if self.model is not None and pinned:
             pinned = None
             with suppress(RunError):
-                pinned = not self.differing(files, hub.listing(pin.base, self.folder))
-        return Identity(json_sha256(files), files, lora_sha256, pinned)
+                pinned = not self._differing(files)
+        return Identity(json_sha256(files), files, lora_sha256, [digests[lora.path] for lora in self.further], pinned)
 
-    def differing(self, files: dict[str, str], listing: hub.Listing) -> list[str]:
-        """The files that are changed, extra or missing, against the Hub's list."""
-        changed = [
-            name for name in files if name not in listing or not listing[name].matches(self.folder / name, files[name])
-        ]
-        small = [name for name in listing if not name.endswith(".safetensors")]
-        return changed + [name for name in small if name not in files]
+    def _differing(self, files: Mapping[str, str]) -> list[str]:
+        """Against the Hub's list: files that are changed or extra, and any that the tokenizer lacks."""
+        fl2va, named = self.files.fl2va, self.files.named
+        listing = hub.listing(load_pin().base, fl2va.parent if fl2va else self.files.folder, FL2VA if fl2va else "")
+        changed = [name for name in files if name not in listing or not listing[name].matches(named[name], files[name])]
+        read_whole = {
+            folder for name in files if (folder := PurePosixPath(name).parent).name in ("tokenizer", "processor")
+        }
+        return changed + [name for name in listing if PurePosixPath(name).parent in read_whole and name not in files]
 
 
-def locate(model: str | Path | None = None, checkpoint: str | Path | None = None) -> Weights:
-    """Find the files, without reading the weights. Only the LoRA, which is small, is ever downloaded unasked."""
-    if model is None:
-        folder = hub.snapshot_folder(load_pin().base)
-        files = _pinned_files(folder)
-    else:
-        folder = own_folder(model)
-        files = _own_files(folder)
-    lora = _lora(folder, checkpoint)
+def locate(
+    model: str | Path | None = None, checkpoint: str | Path | None = None, loras: Iterable[LoraChoice] = ()
+) -> Weights:
+    """Find the files, without reading the weights. Only LoRAs and configs, which are small, are fetched unasked."""
+    files = cached_pinned() if model is None else cached_compact() if model == COMPACT else find_model(model)
+    if (configs := files.own_configs()) is None:
+        files = files.with_configs(folder := pinned_configs())
+        configs = Configs.of_diffusers(folder)
+    lora = checkpoint_file(files.folder, checkpoint)
     return Weights(
-        model=None if model is None else MINI if model == MINI else str(folder),
+        model=None
+        if model is None
+        else str(model if model in (MINI, COMPACT) else Path(model).expanduser().absolute()),
         checkpoint=None if checkpoint is None else str(lora or NO_LORA),
-        folder=folder,
         files=files,
+        configs=configs,
         lora=lora,
-    )
-
-
-def _pinned_files(folder: Path) -> list[str]:
-    def refuse(missing: str) -> InputError:
-        return InputError(
-            f"{missing} in the Hugging Face cache ({folder.parents[2]}). Fetch it with `h3run download` "
-            f"(about 135 GB), or try the small built-in model with `model` {MINI}"
-        )
-
-    def all_present(names: list[str]) -> list[str]:
-        if missing := [name for name in names if not (folder / name).is_file()]:
-            raise refuse(f"the pinned model's {missing[0]} is not")
-        return names
-
-    if not folder.is_dir():
-        raise refuse("the pinned model is not")
-    listing = hub.listing(load_pin().base)
-    for index in all_present([name for name in listing if is_index(name)]):
-        if not listing[index].matches(folder / index, file_sha256(folder / index)):
-            raise _mismatch(folder / index)
-    files = all_present(needed_files(folder, listing))
-    for name in files:
-        _require_size(folder / name, listing[name].size)
-    return files
-
-
-def _require_size(path: Path, size: int) -> Path:
-    if path.stat().st_size != size:
-        raise _mismatch(path)
-    return path
-
-
-def _own_files(folder: Path) -> list[str]:
-    names = [f"{part}/{path.name}" for part in CONFIG_FILES for path in (folder / part).iterdir()]
-    files = needed_files(folder, names)
-    for part in WEIGHTED:
-        if not any(name.startswith(f"{part}/") and name.endswith(".safetensors") for name in files):
-            raise InputError(f"{folder / part} has no safetensors files, and h3run loads no other kind")
-    if missing := [name for name in files if not (folder / name).is_file()]:
-        raise InputError(f"{folder / missing[0]} is missing")
-    return files
-
-
-def _lora(folder: Path, checkpoint: str | Path | None) -> Path | None:
-    if checkpoint is None:
-        pinned = load_pin().lora
-        if os.path.lexists(folder / LORA_FILE):
-            return _lora(folder, folder / LORA_FILE)
-        return _require_size(hub.fetch(pinned, pinned.file), pinned.size)
-    if isinstance(checkpoint, str) and checkpoint.lower() == NO_LORA:
-        return None
-    if not (path := Path(checkpoint).expanduser().absolute()).is_file():
-        raise InputError(f"the checkpoint {str(checkpoint)!r} is not a file. Give a LoRA's path, or {NO_LORA!r}")
-    return path
-
-
-def _mismatch(path: Path) -> RunError:
-    return RunError(
-        f"{path} does not match its pinned hash: it is damaged or was changed. `h3run download` replaces it"
+        further=[further_lora(*chosen) for chosen in parse_loras(loras)],
     )

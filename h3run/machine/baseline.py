@@ -1,27 +1,24 @@
 """Upstream's method, to measure against: diffusers' stock eager model, a general masked kernel, an unmerged LoRA."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from h3run import internals
-from h3run.model.blueprint import Blueprint
-from h3run.model.hardware import Hardware
-from h3run.model.lora import Adapter, Lora, lora_layers
+from h3run.model.lora import Loras
+from h3run.model.model import Description
 from h3run.model.modulation import AUDIO_TIME, FIRST_FRAME_TIME, VIDEO_TIME, timesteps
 from h3run.model.sequence import Latents, audio_rows, video_rows
-from h3run.model.tensors import Filler, TensorSource
+from h3run.model.tensors import Filler
 from h3run.model.text_encoder import TextEncoder
 from h3run.model.tokens import Tokenizer, Tokens, clause_input
 from h3run.model.vaes import encode_first_frame
 from h3run.progress import silent
-from h3run.routing.patch import Rules
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -42,20 +39,17 @@ class Baseline:
 
     def __init__(
         self,
-        folder: Path,
-        sources: Mapping[str, TensorSource],
-        hardware: Hardware,
-        rules: Rules,
+        description: Description,
         branches: Sequence[Tokens],
         flex: bool,
     ) -> None:
-        blueprint, device = Blueprint(folder), hardware.device
-        lora = blueprint.check(sources)
-        self._hardware, self._rules, self._flex = hardware, rules, flex
+        blueprint, sources, hardware = description.blueprint(), description.sources, description.hardware
+        device, loras = hardware.device, Loras(description.loras, blueprint.transformer)
+        self._hardware, self._rules, self._flex = hardware, description.rules, flex
         self._transformer, self._vae = blueprint.transformer, blueprint.vae
 
         encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], hardware)
-        head_input = Tokenizer(folder).head_input
+        head_input = Tokenizer(description.configs.folder).head_input
         texts = [encoder.encode([head_input(it), *map(clause_input, it.clauses)], silent) for it in branches]
         Filler(sources["vae"], device, torch.float32).fill(self._vae)
         self._first_frame = video_rows(encode_first_frame(self._vae, branches[0].image))
@@ -67,8 +61,9 @@ class Baseline:
         self._transformer.set_attn_processor(self._blocks)
         for block in self._transformer.token_refiner.refiner_blocks:
             block.attn.set_processor(self._refiner)
-        if lora:
-            self._add_lora(lora)
+        for name in loras.layers:
+            if adapter := loras.adapter([name], device, hardware.dtype):
+                self._transformer.get_submodule(name).register_forward_hook(adapter.add_to)
         self._branches = [self._prepare(branch, torch.cat(text)) for branch, text in zip(branches, texts, strict=True)]
 
     def first_step(self, noise: Latents) -> list[Tensor]:
@@ -87,18 +82,6 @@ class Baseline:
         return torch.autocast(self._hardware.device.type, torch.float16, enabled=self._hardware.is_cuda)(
             self._vae.decode
         )
-
-    def _add_lora(self, lora: Lora) -> None:
-        def add(adapter: Adapter, _: object, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            return output + linear(linear(inputs[0], adapter.down), adapter.up)
-
-        for name, *_ in lora_layers(self._transformer):
-            if adapter := lora.adapter(name, self._hardware.device, self._hardware.dtype):
-                layers = [name.replace("qkv", part) for part in "qkv"] if name.endswith("qkv") else [name]
-                for layer, up in zip(layers, adapter.up.chunk(len(layers)), strict=True):
-                    self._transformer.get_submodule(layer).register_forward_hook(
-                        partial(add, Adapter(adapter.down, up))
-                    )
 
     def _prepare(self, tokens: Tokens, text: Tensor) -> tuple[dict[str, Tensor], Attention, Attention]:
         layout, device = tokens.layout, self._hardware.device

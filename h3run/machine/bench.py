@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -17,16 +17,18 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from h3run.errors import InputError
-from h3run.loader.folder import MINI, read_card
+from h3run.files import scratch_folder
+from h3run.loader.card import read_card
+from h3run.loader.layouts import MINI
+from h3run.loader.lora_choices import TURBO
 from h3run.machine.baseline import Baseline
-from h3run.machine.random_model import random_model
+from h3run.machine.random_model import random_configs, random_weights
 from h3run.model.hardware import Hardware, choose_hardware
 from h3run.model.model import Description, Model
 from h3run.model.placement import GIB
 from h3run.model.profiles import DEFAULT_PROFILE, Profile, load_profile
 from h3run.model.sequence import video_rows
 from h3run.model.tensor_cache import TensorCache
-from h3run.model.tensors import TensorSource
 from h3run.progress import Progress
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
@@ -52,6 +54,8 @@ class Workload:
     num_frames: int = grid.TRAINED_FRAMES
     prompt_tokens: int = 18
     varied_clauses: bool = False
+    compact: bool = False
+    turbo: bool = False
     timeline_fields: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -109,8 +113,8 @@ def run_benchmark(
         torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap_gib * GIB / total), hardware.device)
 
     full_size = hardware.is_cuda and not small
-    with random_model(full_size) as (folder, sources):
-        bench = _Bench(folder, sources, hardware, workload, full_size, resident_blocks, progress)
+    with scratch_folder() as folder:
+        bench = _Bench(folder, hardware, workload, full_size, resident_blocks, progress)
         measured, skipped, failed = {}, {}, {}
         # The others' errors are measured against the first two.
         for name in sorted(methods, key=lambda name: (name != BASELINE, name != DEFAULT_PROFILE)):
@@ -143,43 +147,45 @@ class _Bench:
     def __init__(
         self,
         folder: Path,
-        sources: Mapping[str, TensorSource],
         hardware: Hardware,
         workload: Workload,
         full_size: bool,
         resident_blocks: int | None,
         progress: Progress,
     ) -> None:
-        self._folder, self._sources, self._hardware = folder, sources, hardware
-        self._resident_blocks, self._progress = resident_blocks, progress
-        self._rules = load_patch().rules
+        self._hardware, self._progress, self._is_compact = hardware, progress, workload.compact
+        configs, exact = random_configs(full_size), load_profile(DEFAULT_PROFILE)
+        weights, cache = random_weights(configs, workload.compact, workload.turbo), TensorCache(folder / "cache", None)
+        self._description = Description(configs, *weights, load_patch().rules, hardware, exact, cache, resident_blocks)
 
         def request(keys: Sequence[str], prompt_tokens: int, **fields: Any) -> PassRequest:
             slots = list(islice(cycle(keys), grid.slot_count(workload.num_frames)))
             timeline = {"slots": slots, "prompt": " man" * prompt_tokens, "first_frame": folder / "first.png"}
-            defaults = read_card(None if full_size else MINI).defaults
+            defaults = read_card(None if full_size else MINI, [TURBO] if workload.turbo else []).defaults
             job = prepare(timeline, defaults, num_frames=workload.num_frames, **{**workload.timeline_fields, **fields})
-            return request_of(job, 0, job.first_frame, sigmas_of(folder, job.steps))
+            return request_of(job, 0, job.first_frame, sigmas_of(configs, job.steps))
 
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)).save(folder / "first.png")
         keys = list(map(format_keys, keys_by_clause().values()))[::3] if workload.varied_clauses else ["W"]
         self.request = request(keys, workload.prompt_tokens)
         self._warm_up = request(["W+J", "S"], workload.prompt_tokens + 3, steps=1)
         self._one_step = request(keys, workload.prompt_tokens, steps=1)
-        model = self._model(load_profile(DEFAULT_PROFILE))
+        model = Model(self._description)
         self.tokens, self._config = tokenize(model, self.request), model.config
         self._noise = initial_noise(self.request.seed, self.tokens[0].layout, self._config, hardware.device)
         self._reference: dict[str, Tensor] = {}
 
     def baseline(self) -> Measurement:
         hardware, steps = self._hardware, []
-        values = sum(map(math.prod, self._sources["transformer"].shapes.values()))
+        if self._is_compact:
+            raise InputError("upstream's method does not run the compact model")
+        values = sum(map(math.prod, self._description.sources["transformer"].shapes.values()))
         needed, free = values * hardware.dtype.itemsize + _BASELINE_WORKING_BYTES, hardware.free_memory().gpu
         if free is not None and needed > free:
             raise InputError(f"it needs {needed / GIB:.0f} GiB of GPU memory, and {free / GIB:.0f} GiB is free")
         watch = Stopwatch(hardware)
         with hardware.running():
-            baseline = Baseline(self._folder, self._sources, hardware, self._rules, self.tokens, hardware.is_cuda)
+            baseline = Baseline(self._description, self.tokens, hardware.is_cuda)
             for step in range(_BASELINE_STEPS):
                 self._progress(BASELINE, step, _BASELINE_STEPS)
                 with watch.stage("step"):
@@ -198,7 +204,7 @@ class _Bench:
         return self._measurement(steps[1:], steps[0], watch.seconds, watch.peak_gpu_bytes, kernel)
 
     def profile(self, profile: Profile) -> Measurement:
-        model = self._model(profile)
+        model = Model(replace(self._description, profile=profile))
         ticks: dict[str, list[float]] = defaultdict(list)
 
         def tick(stage: str, done: int, total: int) -> None:
@@ -221,12 +227,6 @@ class _Bench:
         measured.velocity_error = self._error("velocity", video_rows(stepped - self._noise.video.cpu()), profile)
         measured.latents_error = self._error("latents", torch.from_numpy(made.video_latents), profile)
         return measured
-
-    def _model(self, profile: Profile) -> Model:
-        cache = TensorCache(self._folder / "cache", profile.name)
-        return Model(
-            Description(self._folder, self._sources, self._rules, self._hardware, profile, cache, self._resident_blocks)
-        )
 
     def _error(self, name: str, values: Tensor, profile: Profile) -> float | None:
         if name in self._reference:

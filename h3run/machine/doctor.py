@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -13,17 +14,15 @@ from PIL import Image
 
 from h3run.errors import H3RunError
 from h3run.files import scratch_folder
-from h3run.loader.download import bytes_to_fetch
-from h3run.loader.folder import MINI, is_full_size, own_folder
-from h3run.loader.hub import snapshot_folder
+from h3run.loader.card import is_full_size
+from h3run.loader.layouts import COMPACT, MINI
 from h3run.loader.pin import load_pin
 from h3run.loader.weights import locate
-from h3run.machine.random_model import random_model, random_sources
-from h3run.model.blueprint import Blueprint
+from h3run.machine.outlook import DEFAULT_CLIP, Outlook, choice, outlook, place_a_clip
 from h3run.model.checks import check_attention, check_product
 from h3run.model.hardware import choose_hardware
 from h3run.model.kernels import OFF, Kernels
-from h3run.model.placement import GIB, Demand, choose_placement
+from h3run.model.placement import GIB
 from h3run.model.profiles import load_profile
 from h3run.model.ram import free_ram_bytes
 from h3run.progress import Progress
@@ -32,14 +31,11 @@ from h3run.routing.kernels import can_run_fa3, has_fa3
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
 from h3run.runner.runner import Runner, explain_failure
-from h3run.schedule.timeline import Defaults
 
 Status = Literal["ok", "warn", "fail"]
 Finding = tuple[Status, str]
 
 _LEAST_DRIVER = {"12": 525, "13": 580}  # by the CUDA release that torch was built for
-# 832×480 and 124 frames, with the longest clauses
-_DEFAULT_CLIP = Layout(500, (6, 398), (18,) * 37, slots=37, rows_high=15, rows_wide=26, audio_steps=207)
 _SMALL_CLIP = Layout(40, (6, 30), (8, 13, 18, 9, 8, 11, 15), slots=7, rows_high=5, rows_wide=9, audio_steps=37)
 _HEAD_DIM = 128
 _CACHE_BYTES = 2 * GIB
@@ -73,6 +69,9 @@ class Doctor:
             "placement": self._placement,
             "tiny run": self._tiny_run,
         }
+        if self._model in (None, COMPACT):
+            checks |= {"pinned model": lambda: self._outlook(None), "compact model": lambda: self._outlook(COMPACT)}
+            checks["choice"] = self._choice
         for name, check in checks.items():
             try:
                 yield Check(name, *check())
@@ -105,12 +104,9 @@ class Doctor:
         return "ok", f"{self._hardware.name}, {(self._hardware.free_memory().gpu or 0) / GIB:.1f} GiB free"
 
     def _disk(self) -> Finding:
-        folder, weights = cache_folder(), snapshot_folder(load_pin().base)
-        if self._model is None and (needed := bytes_to_fetch()) > (room := free_disk_bytes(weights)):
-            return "fail", (
-                f"{needed / 1e9:.1f} GB is still to fetch, and {room / 1e9:.1f} GB is free in {weights.parents[2]}. "
-                "Free some space, or set HF_HOME to a larger disk"
-            )
+        folder = cache_folder()
+        if self._model in (None, COMPACT) and not (asked := self._outlooks[self._model]).fits_the_disk:
+            return "fail", f"{asked.disk}. Free some space, or set HF_HOME to a larger disk"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -137,7 +133,7 @@ class Doctor:
     def _kernel(self) -> Finding:
         """The checks that every load makes, at H3-World's sizes on a GPU."""
         hardware, rules = self._hardware, load_patch().rules
-        layout, heads, width = (_DEFAULT_CLIP, 56, 5376) if hardware.is_cuda else (_SMALL_CLIP, 4, 128)
+        layout, heads, width = (DEFAULT_CLIP, 56, 5376) if hardware.is_cuda else (_SMALL_CLIP, 4, 128)
         kernels = Kernels(hardware, self._profile, rules, _HEAD_DIM)
         with hardware.running():
             check_product(kernels, hardware, width, width)
@@ -163,19 +159,34 @@ class Doctor:
     def _placement(self) -> Finding:
         if self._needs_gpu and not self._hardware.is_cuda:
             return "warn", "not worked out, with no GPU to place the model on"
-        with random_model(full_size=True) as (folder, _):
-            folder = folder if self._model is None else own_folder(self._model)
-            blueprint, sources = Blueprint(folder), random_sources(folder)
-        blocks = blueprint.transformer.config.num_layers
-        footprint = blueprint.footprint(self._hardware, self._profile.fp8_blocks(blocks), blueprint.check(sources))
-        demand = Demand(_DEFAULT_CLIP.rows, Defaults().steps)
-        placement = choose_placement(footprint, demand, self._hardware.free_memory(), range(blocks + 1))
-        if placement.from_files:
-            return (
-                "warn",
-                f"{placement}, for 832×480 and 124 frames. With more free RAM, steps would not wait for a disk",
+        if self._model in (None, COMPACT):
+            placement = self._outlooks[self._model].placement
+        else:
+            runner = Runner(
+                self._model, str(self._hardware.device), checkpoint=self._checkpoint, profile=self._profile.name
             )
-        return "ok", f"{placement}, for 832×480 and 124 frames"
+            placement = place_a_clip(
+                runner.model.footprints[runner.model.kernels.product], self._hardware.free_memory()
+            )
+        if isinstance(placement, str):
+            return "fail", placement
+        detail = f"{placement}, for 832×480 and 124 frames"
+        return (
+            ("warn", f"{detail}. With more free RAM, no step would wait for a disk")
+            if placement.from_files
+            else ("ok", detail)
+        )
+
+    @cached_property
+    def _outlooks(self) -> dict[str | None, Outlook]:
+        memory = self._hardware.free_memory() if self._hardware.is_cuda else None
+        return {model: outlook(model, self._hardware, self._profile, memory) for model in (None, COMPACT)}
+
+    def _outlook(self, model: str | None) -> Finding:
+        return "ok" if self._outlooks[model].will_run else "warn", str(self._outlooks[model])
+
+    def _choice(self) -> Finding:
+        return choice(*self._outlooks.values())
 
     def _tiny_run(self) -> Finding:
         runner = Runner(MINI, str(self._hardware.device), profile=self._profile.name)

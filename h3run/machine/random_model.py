@@ -1,54 +1,64 @@
 """A model with random weights, made on the device as they are asked for. Time depends on shapes, not on values."""
 
-import json
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 
-from h3run.files import scratch_folder
-from h3run.loader.folder import MINI, own_folder, read_json
-from h3run.model.blueprint import LORA, Blueprint
-from h3run.model.lora import lora_layers, tensor_names
-from h3run.model.tensors import RandomTensors, TensorSource
-from h3run.resources import read_config
+import torch
 
-_LORA_RANK = 32
+from h3run.loader.folder import Configs
+from h3run.loader.layouts import MINI
+from h3run.loader.pin import load_pin
+from h3run.model import pruned
+from h3run.model.blueprint import Blueprint
+from h3run.model.lora import LoraSource, lora_layers, tensor_names
+from h3run.model.projection import STOCK_LAYERS
+from h3run.model.quantized import Format
+from h3run.model.tensors import RandomTensors, Shapes, TensorSource
+from h3run.resources import PACKAGE, read_config
 
-
-@contextmanager
-def random_model(full_size: bool) -> Iterator[tuple[Path, dict[str, TensorSource]]]:
-    """A folder of configs, H3-World's or mini's, with mini's tokenizer; and the tensors to fill it."""
-    with scratch_folder() as folder:
-        for path in own_folder(MINI).glob("*/*"):
-            if path.suffix in (".json", ".txt"):
-                (folder / path.parent.name).mkdir(exist_ok=True)
-                shutil.copyfile(path, folder / path.parent.name / path.name)
-        if full_size:
-            _enlarge(folder)
-        yield folder, random_sources(folder)
+_LORA_RANK, _TURBO_RANK = 32, 128
+_PRUNED_TABLE = (1025, 8)
 
 
-def random_sources(folder: Path) -> dict[str, TensorSource]:
-    """For the configs in a folder, with a LoRA like H3-World's."""
-    blueprint = Blueprint(folder)
-    shapes = blueprint.shapes()
-    shapes[LORA] = {}
-    for _, layer, inputs, outputs in lora_layers(blueprint.transformer):
-        shapes[LORA] |= zip(tensor_names(layer), [(_LORA_RANK, inputs), (outputs, _LORA_RANK)], strict=True)
-    return {part: RandomTensors(tensors) for part, tensors in shapes.items()}
-
-
-def _enlarge(folder: Path) -> None:
-    text_encoder = read_json(folder / "text_encoder/config.json")
+def random_configs(full_size: bool) -> Configs:
+    """H3-World's or mini's, with mini's tokenizer."""
+    mini = Configs.of_diffusers(PACKAGE / MINI)
+    if not full_size:
+        return mini
+    text_encoder = dict(mini.parts["text_encoder"])
     for section, sizes in read_config("bench").items():
         text_encoder[section] |= sizes
-    configs = {
-        "transformer/config.json": {},
-        "vae/config.json": {},
-        "audio_vae/config.json": {"latents_mean": [0.0] * 32, "latents_std": [1.0] * 32},
-        "scheduler/scheduler_config.json": {},
-        "text_encoder/config.json": text_encoder,
+    statistics = {"latents_mean": [0.0] * 32, "latents_std": [1.0] * 32}
+    parts = {"transformer": {}, "text_encoder": text_encoder, "vae": {}, "audio_vae": statistics}
+    return replace(mini, parts=parts, video_shift=12.0)
+
+
+def random_weights(
+    configs: Configs, compact: bool = False, turbo: bool = False
+) -> tuple[dict[str, TensorSource], list[LoraSource]]:
+    """With a LoRA like H3-World's. A `compact` transformer is pruned, and its blocks are rotated INT8."""
+    blueprint = Blueprint(configs, {"transformer": {pruned.TABLE: _PRUNED_TABLE}} if compact else None)
+    shapes = blueprint.shapes()
+    stock = tuple(f".{name}.weight" for names in STOCK_LAYERS.values() for name in names)
+    matrices = {name: shape for name, shape in shapes["transformer"].items() if name.endswith(stock)}
+    formats = {
+        name: Format(torch.int8, rotation=256 if shape[1] % 256 == 0 else 16)
+        for name, shape in matrices.items()
+        if compact and name.startswith("transformer_blocks.")
     }
-    for name, config in configs.items():
-        (folder / name).write_text(json.dumps(config), encoding="utf-8")
+    sources: dict[str, TensorSource] = {part: RandomTensors(tensors) for part, tensors in shapes.items()}
+    sources["transformer"] = RandomTensors(shapes["transformer"], formats)
+
+    layers = {layer: (outputs, inputs) for _, layer, inputs, outputs in lora_layers(blueprint.transformer)}
+    loras = [LoraSource("H3-World's", _random_lora(layers, _LORA_RANK))]
+    if turbo:
+        every_matrix = {name.removesuffix(".weight"): shape for name, shape in matrices.items()}
+        header = {"alpha": str(load_pin().turbo.alpha)}
+        loras.append(LoraSource("turbo", _random_lora(every_matrix, _TURBO_RANK), header=header))
+    return sources, loras
+
+
+def _random_lora(layers: Shapes, rank: int) -> RandomTensors:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for layer, (outputs, inputs) in layers.items():
+        shapes |= zip(tensor_names(layer), [(rank, inputs), (outputs, rank)], strict=True)
+    return RandomTensors(shapes)

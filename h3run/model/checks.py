@@ -9,7 +9,8 @@ from torch.nn.functional import linear
 from h3run.model import compiling
 from h3run.model.hardware import Hardware
 from h3run.model.kernels import Disagrees, Kernels
-from h3run.model.projection import fp8_product, rows_to_fp8
+from h3run.model.projection import fp8_product, int8_product, rows_to_fp8
+from h3run.model.quantized import as_int8
 from h3run.model.sequence import RowInputs
 from h3run.model.transformer import Transformer
 from h3run.model.vaes import Vaes
@@ -30,10 +31,11 @@ _PRODUCT_ROWS = 333
 def check_product(kernels: Kernels, hardware: Hardware, inputs: int, outputs: int) -> None:
     """Before any block is loaded, since it decides how their weights are kept."""
 
-    def check(_: str) -> None:
+    def check(product: str) -> None:
         # Rows of different sizes, so that a scale on the wrong axis shows.
         x, weight = (_random(hardware, rows, inputs) * _random(hardware, rows, 1) for rows in (_PRODUCT_ROWS, outputs))
-        _require_near(fp8_product(x, *rows_to_fp8(weight)), linear(x, weight), _FP8_ROUNDING)
+        ours = int8_product(x, as_int8(weight, x.dtype)) if product == "int8" else fp8_product(x, *rows_to_fp8(weight))
+        _require_near(ours, linear(x, weight), _FP8_ROUNDING)
 
     kernels.settle("8-bit product", check)
 

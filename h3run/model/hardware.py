@@ -60,6 +60,11 @@ class Hardware:
                 stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
             yield
 
+    def product_for(self, profile: Profile) -> str | None:
+        """A CPU imitates FP8."""
+        has_fp8 = not self.is_cuda or torch.cuda.get_device_capability(self.device) >= _LEAST_FOR_FP8
+        return next((product for product in profile.products if has_fp8 or product != "fp8"), None)
+
     def synchronize(self) -> None:
         if self.is_cuda:
             torch.cuda.synchronize(self.device)
@@ -87,12 +92,12 @@ def choose_hardware(device: str | None, precision: str | None, profile: Profile)
         capability = torch.cuda.get_device_capability(chosen)
         if precision == "bf16" and capability < _LEAST_FOR_BF16:
             raise InputError(f"the {hardware.name} has no bf16: that needs an A100, an RTX 30 card or newer")
-        if profile.fp8 and capability < _LEAST_FOR_FP8:
+        if profile.products and hardware.product_for(profile) is None:
             raise InputError(
                 f"the {profile.name} profile needs FP8 (an H100, L40, RTX 40 card or newer), which the "
-                f"{hardware.name} does not have. Set `profile` to exact"
+                f"{hardware.name} does not have. Set `profile` to exact, int8 or fast"
             )
-        if profile.fp8 and precision != "bf16":
+        if profile.products and precision != "bf16":
             raise InputError(f"on a GPU the {profile.name} profile needs `precision` bf16")
     return hardware
 

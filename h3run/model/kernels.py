@@ -19,7 +19,7 @@ from h3run.routing.patch import Rules
 Piece = Literal["attention", "8-bit attention", "merge", "8-bit product", "blocks", "decoder"]
 
 OFF = "off"  # of an 8-bit piece: the exact one runs in its place
-_SWITCHES = {*KERNELS, *MERGES, "fp8", COMPILED} - {PLAIN}
+_SWITCHES = {*KERNELS, *MERGES, "fp8", "int8", COMPILED} - {PLAIN}
 _LONGEST_REASON = 300
 
 
@@ -35,12 +35,13 @@ class Kernels:
         attention = exact_kernels(hardware.device, hardware.dtype, head_dim) if tuned else [MASKED]
         attention = _switched_on(attention)
         fp8_attention = [FP8_FORM_OF[name] for name in attention if name in FP8_FORM_OF]
+        product = hardware.product_for(profile)
         compiling = [COMPILED, EAGER] if hardware.is_cuda else [EAGER]
         self._forms: dict[Piece, list[str]] = {
             "attention": attention,
-            "8-bit attention": _switched_on([*fp8_attention, OFF] if profile.fp8 else [OFF]),
+            "8-bit attention": _switched_on([*fp8_attention, OFF] if product == "fp8" else [OFF]),
             "merge": _switched_on(merges(hardware.device) if attention != [MASKED] else [PLAIN]),
-            "8-bit product": _switched_on(["fp8", OFF] if profile.fp8 else [OFF]),
+            "8-bit product": _switched_on([product, OFF] if product else [OFF]),
             "blocks": _switched_on(compiling),
             "decoder": _switched_on(compiling),
         }
@@ -48,6 +49,10 @@ class Kernels:
 
     def __getitem__(self, piece: Piece) -> str:
         return self._forms[piece][0]
+
+    @property
+    def product(self) -> str | None:
+        return None if self["8-bit product"] == OFF else self["8-bit product"]
 
     def names(self) -> dict[str, str]:
         return {piece: forms[0] for piece, forms in self._forms.items()}

@@ -1,64 +1,179 @@
-"""The LoRA, from upstream's names and row order to diffusers' layers."""
+"""LoRAs in any trainer's names and row order, as terms to add to diffusers' layers."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import linear
 
+from h3run.documents import errors_in
 from h3run.errors import InputError
+from h3run.model.pruned import is_pruned
+from h3run.model.quantized import dense
+from h3run.model.renaming import Place, places_of, take_rows, transformer_rule
 from h3run.model.tensors import TensorSource
+
+_TENSOR = re.compile(
+    r"(?:diffusion_model\.|transformer\.|base_model\.model\.)?(?P<layer>.+)\."
+    r"(?:(?P<down>lora_A|lora_down)|(?P<up>lora_B|lora_up)|(?P<alpha>alpha$))(?P<default>\.default)?(?:\.weight)?"
+)
+_KOHYA = "lora_unet_"  # which writes every dot as an underscore
+_NAMES_WITH_UNDERSCORES = (
+    *("token_refiner", "final_layer", "time_embedder", "proj_in", "proj_out", "video_out", "audio_out"),
+    *("qkv_proj", "out_proj", "adaln_proj", "condition_proj", "video_patch_proj", "audio_patch_proj"),
+)
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraSource:
+    name: str
+    tensors: TensorSource
+    strength: float = 1.0
+    header: Mapping[str, str] = field(default_factory=dict)
+
+
+class Adapter(NamedTuple):
     """A layer's weight is W + up · down."""
 
     down: Tensor
     up: Tensor
 
+    def add_to(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        """As a forward hook."""
+        return output + linear(linear(inputs[0], self.down), self.up)
 
-class Lora:
-    """Checked against a transformer: every tensor has a layer of the right shape."""
 
-    def __init__(self, source: TensorSource, transformer: Any) -> None:
-        self._source = source
-        self._heads = transformer.config.num_attention_heads
-        self._layers: dict[str, str] = {}
-        self.rank = 0
-        unplaced = dict(source.shapes)
-        for ours, theirs, inputs, outputs in lora_layers(transformer):
-            names = tensor_names(theirs)
-            down, up = (unplaced.pop(name, None) for name in names)
-            if down is None and up is None:
-                continue
-            if down is None or up is None:
-                raise InputError(f"the LoRA lacks {names[down is not None]}, the other half of {names[down is None]}")
-            if len(down) != 2 or (down[1], up) != (inputs, (outputs, down[0])):
+@dataclass(frozen=True, eq=False)
+class _Pair:
+    """One of a file's. Its `up` may have the rows of several of our layers."""
+
+    source: LoraSource
+    down: str
+    up: str
+    rank: int
+    scale: float
+    is_stacked_qkv: bool
+
+
+class Loras:
+    """Checked against a stock transformer: every tensor has a linear layer of the right shape."""
+
+    def __init__(self, sources: Sequence[LoraSource], transformer: Any) -> None:
+        self._config, self._is_pruned = transformer.config, is_pruned(transformer)
+        self._shapes = {name: it.weight.shape for name, it in transformer.named_modules() if isinstance(it, nn.Linear)}
+        self._terms: dict[str, list[tuple[_Pair, Place]]] = defaultdict(list)
+        for source in sources:
+            with errors_in(f"the LoRA {source.name}"):
+                self._add(source)
+
+    @property
+    def layers(self) -> list[str]:
+        return list(self._terms)
+
+    def rank(self, layers: Sequence[str]) -> int:
+        return sum(pair.rank for pair in self._pairs(layers))
+
+    def adapter(self, layers: Sequence[str], device: torch.device, dtype: torch.dtype) -> Adapter | None:
+        """Of all the LoRAs together, for layers of one input whose outputs are joined."""
+        downs, ups = [], []
+        for pair in self._pairs(layers):
+            [read] = pair.source.tensors.read([{pair.down: dtype, pair.up: torch.float32}], device)
+            up, rows = dense(read[pair.up], torch.float32) * pair.scale, []
+            for layer in layers:
+                place = dict(self._terms.get(layer, ())).get(pair)
+                rows.append(take_rows(place.rows, up) if place else up.new_zeros(self._shapes[layer][0], pair.rank))
+            downs.append(dense(read[pair.down], dtype))
+            ups.append(torch.cat(rows).to(dtype))
+        return Adapter(torch.cat(downs), torch.cat(ups, 1)) if downs else None
+
+    def refuse_renamed(self, original: Callable[[], TensorSource | None]) -> None:
+        """H3-World's LoRA, given ComfyUI's names with its rows left as they were, would load cleanly and be wrong."""
+        layer = "transformer_blocks.0.attn.to_q"
+        suspects = [pair for pair in self._pairs([layer]) if pair.is_stacked_qkv]
+        name = tensor_names("blocks.0.attn.qkv_proj")[1]
+        if suspects and (reference := original()) and name in reference.shapes:
+            for pair in suspects:
+                ours, theirs = _read(pair.source.tensors, pair.up), _read(reference, name)
+                if ours.shape == theirs.shape and (ours - theirs).norm() < 0.01 * theirs.norm():
+                    raise InputError(
+                        f"the LoRA {pair.source.name} is H3-World's under other names. Those mean that q, k and v are "
+                        "stacked, but its rows still go head by head. Leave it out: the original is used by default"
+                    )
+
+    def _pairs(self, layers: Sequence[str]) -> list[_Pair]:
+        return list(dict.fromkeys(pair for layer in layers for pair, _ in self._terms.get(layer, ())))
+
+    def _add(self, source: LoraSource) -> None:
+        by_layer: dict[str, dict[str, str]] = defaultdict(dict)
+        has_default = False
+        for name in sorted(source.tensors.shapes):
+            if not (match := _TENSOR.fullmatch(name)):
                 raise InputError(
-                    f"the LoRA's {names[0]} {down} and {names[1]} {up} do not fit this model's layer of {inputs} "
-                    f"inputs and {outputs} outputs. Give the model's own LoRA as `checkpoint`, or none"
+                    f"its tensor {name} is not a LoRA's down, up or alpha, so it has no layer in this model"
                 )
-            self._layers[ours] = theirs
-            self.rank = max(self.rank, down[0])
-        if unplaced:
-            raise InputError(
-                f"the LoRA's tensor {min(unplaced)} has no layer in this model ({len(unplaced)} have none)"
-            )
-        if not self._layers:
-            raise InputError("the LoRA file has no tensors")
+            by_layer[match["layer"]][next(part for part in ("down", "up", "alpha") if match[part])] = name
+            has_default |= bool(match["default"])
+        if not by_layer:
+            raise InputError("it has no tensors")
+        for layer, names in by_layer.items():
+            # Under MiniMax's names only DiffSynth writes `.default`, and only it leaves q, k and v head by head.
+            self._add_pair(source, _with_dots(layer), names, is_interleaved=has_default)
 
-    def adapter(self, layer: str, device: torch.device, dtype: torch.dtype) -> Adapter | None:
-        if layer not in self._layers:
-            return None
-        names = tensor_names(self._layers[layer])
-        tensors = next(self._source.read([dict.fromkeys(names, dtype)], device))
-        down, up = (tensors[name] for name in names)
-        if layer.endswith("to_qkv"):
-            # Upstream's rows are [heads, (q, k, v), dim]; ours are [(q, k, v), heads, dim].
-            up = up.unflatten(0, (self._heads, 3, -1)).transpose(0, 1).flatten(0, 2)
-        return Adapter(down, up)
+    def _add_pair(self, source: LoraSource, layer: str, names: Mapping[str, str], is_interleaved: bool) -> None:
+        shapes, any_name = source.tensors.shapes, min(names.values())
+        if not names.keys() >= {"down", "up"}:
+            raise InputError(f"it lacks the other half of {any_name}, which alone has no layer in this model")
+        down, up = shapes[names["down"]], shapes[names["up"]]
+        if layer in self._shapes:
+            places = {layer: Place(layer, slice(None))}
+        else:  # B's rows move as the layer's own do
+            found = places_of(f"{layer}.weight", up, transformer_rule(self._config, is_interleaved))
+            places = {name.removesuffix(".weight"): place for name, place in found.items()}
+        if not places or not places.keys() <= self._shapes.keys():
+            raise InputError(f"its tensor {any_name} has no layer in this model")
+        outputs, inputs = sum(self._shapes[name][0] for name in places), self._shapes[next(iter(places))][1]
+        if len(down) != 2 or not down[0] or (down[1], up) != (inputs, (outputs, down[0])):
+            is_adaln = self._is_pruned and layer.endswith("linear")
+            raise InputError(
+                f"{names['down']} {down} and {names['up']} {up} do not fit this model's layer of {inputs} inputs and "
+                f"{outputs} outputs. "
+                + ("A pruned model has no room for a LoRA on AdaLN" if is_adaln else "It is another model's")
+            )
+        alpha = float(_read(source.tensors, names["alpha"])) if "alpha" in names else _alpha_in(source.header)
+        scale = source.strength * (1 if alpha is None else alpha / down[0])
+        pair = _Pair(source, names["down"], names["up"], down[0], scale, len(places) > 1 and not is_interleaved)
+        for name, place in places.items():
+            self._terms[name].append((pair, place))
+
+
+def _with_dots(layer: str) -> str:
+    if not layer.startswith(_KOHYA):
+        return layer
+    return ".".join(re.findall("|".join([*_NAMES_WITH_UNDERSCORES, "[^_]+"]), layer.removeprefix(_KOHYA)))
+
+
+def _alpha_in(header: Mapping[str, str]) -> float | None:
+    try:
+        peft = {
+            name.rpartition(".")[2]: it for name, it in json.loads(header.get("lora_adapter_metadata", "{}")).items()
+        }
+        alpha = header.get("alpha") or header.get("ss_network_alpha") or peft.get("lora_alpha")
+        alpha = None if alpha is None else float(alpha)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"the alpha in its header cannot be read: {error}") from None
+    if unread := [option for option in ("alpha_pattern", "use_rslora", "use_dora") if peft.get(option)]:
+        raise InputError(f"its header asks for {unread[0]}, which h3run does not apply")
+    return alpha
+
+
+def _read(source: TensorSource, name: str) -> Tensor:
+    return dense(next(source.read([{name: torch.float32}], _CPU))[name], torch.float32)
 
 
 def tensor_names(layer: str) -> tuple[str, str]:
@@ -66,7 +181,7 @@ def tensor_names(layer: str) -> tuple[str, str]:
 
 
 def lora_layers(transformer: Any) -> Iterator[tuple[str, str, int, int]]:
-    """Each layer that a LoRA may change: our name, upstream's name, its inputs and its outputs."""
+    """Each layer that H3-World's LoRA changes: our name, upstream's name, its inputs and its outputs."""
     config = transformer.config
     hidden, inner = config.hidden_size, config.num_attention_heads * config.attention_head_dim
     for ours, theirs, count in (

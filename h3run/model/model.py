@@ -3,15 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from h3run.errors import InputError, RunError
+from h3run.loader.folder import Configs
 from h3run.model import checks
 from h3run.model.blueprint import Blueprint
 from h3run.model.embedder import Embedder
+from h3run.model.footprint import footprint_of
 from h3run.model.hardware import Hardware
-from h3run.model.kernels import OFF, Kernels
+from h3run.model.kernels import Kernels
+from h3run.model.lora import Loras, LoraSource
 from h3run.model.modulation import Modulation
 from h3run.model.placement import Demand, Placement, choose_placement
 from h3run.model.profiles import Profile
@@ -30,13 +33,18 @@ _GROWTH_BETWEEN_CHECKS = 1.1  # some kernels go wrong only on long sequences
 
 @dataclass(frozen=True)
 class Description:
-    folder: Path  # of the configs and the tokenizer
+    configs: Configs
     sources: Mapping[str, TensorSource]
+    loras: Sequence[LoraSource]
     rules: Rules
     hardware: Hardware
     profile: Profile
     cache: TensorCache
     resident_blocks: int | None = None
+    origins: Mapping[str, Path] = field(default_factory=dict)  # of each part, for messages
+
+    def blueprint(self) -> Blueprint:
+        return Blueprint(self.configs, {part: source.shapes for part, source in self.sources.items()})
 
 
 class Model:
@@ -44,15 +52,19 @@ class Model:
 
     def __init__(self, description: Description) -> None:
         self.description, self.hardware, self.rules = description, description.hardware, description.rules
-        self.tokenizer = Tokenizer(description.folder)
-        blueprint = Blueprint(description.folder)
-        self.config, self._lora = blueprint.transformer.config, blueprint.check(description.sources)
+        self.tokenizer = Tokenizer(description.configs.folder)
+        blueprint = description.blueprint()
+        blueprint.check(description.sources, description.origins)
+        self.config, self.loras = blueprint.transformer.config, Loras(description.loras, blueprint.transformer)
         blocks, asked = self.config.num_layers, description.resident_blocks
         if asked is not None and not 0 <= asked <= blocks:
             raise InputError(f"`resident_blocks` must be from 0 to this model's {blocks}, not {asked}")
         self.kernels = Kernels(self.hardware, description.profile, self.rules, self.config.attention_head_dim)
-        self._exact_footprint = blueprint.footprint(self.hardware, (), self._lora)
-        self._8_bit_footprint = blueprint.footprint(self.hardware, description.profile.fp8_blocks(blocks), self._lora)
+        formats, eight_bit = description.sources["transformer"].formats, description.profile.eight_bit_blocks(blocks)
+        self.footprints = {  # the 8-bit product may yet give way
+            product: footprint_of(blueprint, formats, self.loras, self.hardware, product, eight_bit)
+            for product in {None, self.kernels.product}
+        }
         self.placement: Placement | None = None  # the last that was chosen
         self._most_resident = blocks
         self._checked_rows = 0
@@ -85,7 +97,7 @@ class Model:
     def unload(self) -> None:
         with self.hardware.running():
             if self._has_ends:
-                self._take_over(Blueprint(self.description.folder))
+                self._take_over(self.description.blueprint())
                 self.hardware.release_memory()
 
     def stream_more(self) -> bool:
@@ -98,7 +110,7 @@ class Model:
         return True
 
     def _choose_placement(self, aims: Sequence[Demand]) -> Placement:
-        footprint = self._exact_footprint if self.kernels["8-bit product"] == OFF else self._8_bit_footprint
+        footprint = self.footprints[self.kernels.product]
         held = self.transformer.device_bytes + self.vaes.device_bytes, self.transformer.blocks.ram_bytes
         memory, asked = self.hardware.free_memory().plus(*held), self.description.resident_blocks
         counts: Sequence[int] = range(self._most_resident + 1) if asked is None else [min(asked, self._most_resident)]
@@ -111,7 +123,7 @@ class Model:
         """Start again with parts that hold no weights."""
         sources, cache, profile = self.description.sources, self.description.cache, self.description.profile
         self.transformer = Transformer(
-            blueprint.transformer, sources["transformer"], self._lora, self.hardware, profile, self.kernels
+            blueprint.transformer, sources["transformer"], self.loras, self.hardware, profile, self.kernels
         )
         self.vaes = Vaes(blueprint.vae, blueprint.audio_vae, sources["vae"], sources["audio_vae"], self.hardware)
         text_encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], self.hardware)

@@ -1,4 +1,4 @@
-"""A block's matrix products: q, k and v fused, the LoRA unmerged, and FP8 if asked."""
+"""A block's matrix products: q, k and v fused, the LoRAs unmerged, and 8 bits if they are stored or asked for."""
 
 from typing import Any
 
@@ -7,13 +7,24 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from h3run import internals
-from h3run.model.lora import Adapter, Lora
+from h3run.model.lora import Adapter, Loras
+from h3run.model.quantized import (
+    QUANTIZED_FIELDS,
+    Format,
+    Quantized,
+    Weight,
+    as_int8,
+    dense,
+    rotated,
+    rows_to_int8,
+    stacked,
+)
 from h3run.routing.kernels import to_fp8
 
 _RANK_MULTIPLE = 64  # keeps rows of the widened matrices aligned to 128 bytes
 
 # Each of a block's projections, and the stock layers whose rows it has.
-_STOCK_LAYERS = {
+STOCK_LAYERS = {
     "attn.to_qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
     "attn.to_out.0": ("attn.to_out.0",),
     "ff.net.0.proj": ("ff.net.0.proj",),
@@ -21,40 +32,53 @@ _STOCK_LAYERS = {
 }
 
 
-def padded_rank(rank: int) -> int:
-    return rank + -rank % _RANK_MULTIPLE
-
-
 class Projection(nn.Module):
-    """x·Wᵀ + (x·Aᵀ)·Bᵀ as one product, [x, x·Aᵀ]·[W, B]ᵀ. Merging B·A into W would round much of it away."""
+    """x·Wᵀ + (x·Aᵀ)·Bᵀ as one product, [x, x·Aᵀ]·[W, B]ᵀ. Merging B·A into W would round much of it away.
+
+    `product` is "fp8", "int8" or None. With none, a quantized weight is expanded for the span of each call.
+    """
 
     weight: Tensor
-    down: Tensor | None
     scale: Tensor | None
+    down: Tensor | None
+    up: Tensor | None  # if it is not in `weight` already
 
     def __init__(self) -> None:
         super().__init__()
-        for name in ("weight", "down", "scale"):
+        self.product: str | None = None
+        for name in (*QUANTIZED_FIELDS, "down", "up"):
             self.register_parameter(name, None)
 
     @property
     def spare_columns(self) -> int:
         """An input that comes with this many unused columns is not copied to widen it."""
-        return 0 if self.down is None else len(self.down)
+        return 0 if self.down is None or self.product == "int8" else len(self.down)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self._product(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+    def _product(self, x: Tensor) -> Tensor:
+        if self.product == "int8":  # beside W's columns, B's would round to nothing
+            out = int8_product(x, self._quantized())
+            return out if self.down is None or self.up is None else torch.addmm(out, linear(x, self.down), self.up.T)
         if self.down is not None:
-            if x.shape[-1] < self.weight.shape[1]:  # compiled, whatever makes x writes it straight into this
-                x = torch.cat([x, x.new_zeros(*x.shape[:-1], self.spare_columns)], -1)
+            if x.shape[1] == self.down.shape[1]:  # compiled, whatever makes x writes it straight into this
+                x = torch.cat([x, x.new_zeros(len(x), self.spare_columns)], 1)
             (_fill_in_a_graph if torch.compiler.is_compiling() else _fill_spare_columns)(x, self.down)
         if self.scale is None:
             return linear(x, self.weight)
-        return fp8_product(x.flatten(0, -2), self.weight, self.scale).unflatten(0, x.shape[:-1])
+        if self.product == "fp8":
+            return fp8_product(x, self.weight, self.scale)
+        weight = self._quantized().expanded(x.dtype)
+        return linear(x, weight if self.up is None else torch.cat([weight, self.up], 1))
+
+    def _quantized(self) -> Quantized:
+        return Quantized(*(getattr(self, name) for name in QUANTIZED_FIELDS))
 
 
 def _fill_spare_columns(wide: Tensor, down: Tensor) -> None:
     inputs = down.shape[1]
-    wide[..., inputs:] = linear(wide[..., :inputs], down)
+    wide[:, inputs:] = linear(wide[:, :inputs], down)
 
 
 # An operator of its own, because the compiler would turn an assignment to a slice into a copy of the whole.
@@ -72,6 +96,12 @@ def fp8_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     return internals.scaled_product(rows, row_scale, weight, scale, x.dtype)
 
 
+def int8_product(x: Tensor, weight: Quantized) -> Tensor:
+    """The rotation is its own inverse, so to rotate the input undoes the weight's."""
+    rows, row_scale = rows_to_int8(rotated(x, weight.rotation))
+    return internals.integer_product(rows, weight.weight).float().mul_(row_scale).mul_(weight.scale.T).to(x.dtype)
+
+
 def install_projections(block: Any) -> None:
     """Replace the linear layers of an empty transformer or refiner block."""
     del block.attn.to_q, block.attn.to_k, block.attn.to_v
@@ -79,20 +109,46 @@ def install_projections(block: Any) -> None:
     block.ff.net[0].proj, block.ff.net[2] = Projection(), Projection()
 
 
-def as_projections(tensors: dict[str, Tensor], prefix: str, lora: Lora | None, fp8: bool) -> dict[str, Tensor]:
-    """Turn a stock block's tensors, in place, into those of a block with projections."""
-    for layer, stock in _STOCK_LAYERS.items():
-        parts = [tensors.pop(f"{name}.weight") for name in stock]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        parts.clear()
-        if adapter := lora and lora.adapter(prefix + layer, weight.device, weight.dtype):
-            weight, tensors[f"{layer}.down"] = _widened(weight, adapter)
-        if fp8:
-            weight, tensors[f"{layer}.scale"] = rows_to_fp8(weight)
-        tensors[f"{layer}.weight"] = weight
-    return tensors
+def set_product(block: nn.Module, product: str | None) -> None:
+    for layer in STOCK_LAYERS:
+        block.get_submodule(layer).product = product  # type: ignore[assignment]
 
 
-def _widened(weight: Tensor, adapter: Adapter) -> tuple[Tensor, Tensor]:
-    spare = padded_rank(len(adapter.down)) - len(adapter.down)
-    return torch.cat([weight, pad(adapter.up, (0, spare))], 1), pad(adapter.down, (0, 0, 0, spare))
+def as_projections(
+    weights: dict[str, Weight], prefix: str, loras: Loras, product: str | None, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """From a stock block's weights, which are used up, to the tensors of a block with projections."""
+    tensors: dict[str, Tensor] = {}
+    for layer, stock in STOCK_LAYERS.items():
+        weight = stacked([weights.pop(f"{name}.weight") for name in stock], dtype)
+        device = (weight.weight if isinstance(weight, Quantized) else weight).device
+        adapter = loras.adapter([prefix + name for name in stock], device, dtype)
+        tensors |= {
+            f"{layer}.{name}": it for name, it in _tensors(weight, adapter, product, dtype).items() if it is not None
+        }
+    return tensors | {name: dense(weight, dtype) for name, weight in weights.items()}
+
+
+def projection_bytes(
+    outputs: int, inputs: int, rank: int, stored: Format | None, product: str | None, size: int
+) -> int:
+    """What `as_projections` makes of one, with `size` bytes to a full value."""
+    rank += -rank % _RANK_MULTIPLE
+    weight_size = 1 if product else stored.bytes_a_weight if stored else size
+    return int(outputs * inputs * weight_size) + rank * (inputs * size + outputs * (1 if product == "fp8" else size))
+
+
+def _tensors(
+    weight: Weight, adapter: Adapter | None, product: str | None, dtype: torch.dtype
+) -> dict[str, Tensor | None]:
+    down = up = None
+    if adapter:
+        spare = -len(adapter.down) % _RANK_MULTIPLE
+        down, up = pad(adapter.down, (0, 0, 0, spare)), pad(adapter.up, (0, spare))
+    if product == "int8":
+        weight = as_int8(weight, dtype)
+    if isinstance(weight, Quantized) and product != "fp8":
+        return dict(zip(QUANTIZED_FIELDS, weight, strict=True)) | {"down": down, "up": up}
+    matrix = dense(weight, dtype) if up is None else torch.cat([dense(weight, dtype), up], 1)
+    matrix, scale = rows_to_fp8(matrix) if product == "fp8" else (matrix, None)
+    return {"weight": matrix, "scale": scale, "down": down}

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,9 +17,11 @@ from torch import Tensor
 
 from h3run.errors import InputError, RunError
 from h3run.loader.digests import version_of
+from h3run.model.quantized import Format
 from h3run.model.tensors import Wanted
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64}
 _PIECE_BYTES = 2**24
 _PIECES_AHEAD = 64  # more than a block, or a layer of the text encoder
 _LEAST_FOR_A_THREAD = 2**20
@@ -55,13 +58,16 @@ class Shards:
     """The safetensors files of one component."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
+        self.paths = list(paths)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.formats: dict[str, Format] = {}
+        self.metadata: dict[str, str] = {}
         self._spans: dict[str, _Span] = {}
         self._dtypes: dict[str, str] = {}
-        for path in paths:
+        for path in self.paths:
             self._add(path)
 
-    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Tensor]]:
+    def read(self, groups: Sequence[Wanted], device: torch.device) -> Generator[dict[str, Any], None, None]:
         spans = [piece for group in groups for name in group for piece in self._pieces(name)]
         with closing(_read_ahead(spans, pinned=device.type == "cuda")) as pieces:
             for group in groups:
@@ -71,7 +77,7 @@ class Shards:
         span = self._spans[name]
         size = span.size // self.shapes[name][0]
         content = torch.stack([span.part(row * size, size).read() for row in rows.tolist()])
-        return content.view(self._dtype(name)).to(device, dtype)
+        return content.view(self.dtype(name)).to(device, dtype)
 
     def _add(self, path: Path) -> None:
         try:
@@ -81,7 +87,7 @@ class Shards:
                 data_start, version = file.tell(), version_of(os.fstat(file.fileno()))
         except SafetensorError as error:
             raise InputError(f"{path} is cut short, damaged or not a safetensors file ({error})") from None
-        header.pop("__metadata__", None)
+        self.metadata |= header.pop("__metadata__", None) or {}
         for name, entry in header.items():
             if name in self._spans:
                 raise InputError(f"the tensor {name} is in both {self._spans[name].path} and {path}")
@@ -89,7 +95,10 @@ class Shards:
             self._spans[name] = _Span(path, version, data_start + start, end - start)
             self.shapes[name], self._dtypes[name] = tuple(entry["shape"]), entry["dtype"]
 
-    def _dtype(self, name: str) -> torch.dtype:
+    def path(self, name: str) -> Path:
+        return self._spans[name].path
+
+    def dtype(self, name: str) -> torch.dtype:
         if (stored := self._dtypes[name]) not in _DTYPES:
             raise InputError(f"{self._spans[name].path} has {name} as {stored}, which h3run does not read")
         return _DTYPES[stored]
@@ -102,7 +111,7 @@ class Shards:
         tensor = torch.empty(self.shapes[name], dtype=dtype, device=device)
         unfilled = tensor.view(-1)
         while len(unfilled):
-            values = next(pieces).view(self._dtype(name))
+            values = next(pieces).view(self.dtype(name))
             unfilled[: len(values)] = values.to(device)  # converted on the device, which is quicker at it
             unfilled = unfilled[len(values) :]
         return tensor

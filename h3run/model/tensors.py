@@ -4,13 +4,15 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from h3run.errors import InputError
+from h3run.model.quantized import NVFP4, NVFP4_BLOCK, Format, Quantized, Weight, dense, rotation_matrix
+from h3run.routing.kernels import FP8
 
 Shapes = Mapping[str, tuple[int, ...]]
 Wanted = Mapping[str, torch.dtype]
@@ -20,7 +22,11 @@ class TensorSource(Protocol):
     @property
     def shapes(self) -> Shapes: ...
 
-    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Tensor]]:
+    @property
+    def formats(self) -> Mapping[str, Format]:
+        """Of the weights that are read as `Quantized`."""
+
+    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Weight]]:
         """Each group's tensors, on the device only once it is asked for."""
 
     def read_rows(self, name: str, rows: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor: ...
@@ -31,13 +37,31 @@ class RandomTensors:
     """A name gives the same values each time, scaled to keep activations near 1."""
 
     shapes: Shapes
+    formats: Mapping[str, Format] = field(default_factory=dict)
 
-    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Tensor]]:
+    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Weight]]:
         for group in groups:
-            yield {name: self._draw(name, dtype, device) for name, dtype in group.items()}
+            yield {name: self._weight(name, dtype, device) for name, dtype in group.items()}
 
     def read_rows(self, name: str, rows: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._draw(name, dtype, device)[rows]
+
+    def _weight(self, name: str, dtype: torch.dtype, device: torch.device) -> Weight:
+        values = self._draw(name, dtype, device)
+        if not (form := self.formats.get(name)):
+            return values
+        outputs, inputs = values.shape
+        spread, codes, block_scale = 32, values.mul_(32 * inputs**0.5).clamp_(-127, 127), None
+        if form.codes == NVFP4:
+            spread, codes = 3, codes[:, ::2].to(torch.int8).contiguous().view(NVFP4)
+            block_scale = values.new_ones(outputs, inputs // NVFP4_BLOCK).to(FP8)
+        return Quantized(
+            codes.to(form.codes),
+            torch.full((outputs, 1), inputs**-0.5 / spread, device=device),
+            block_scale,
+            rotation_matrix(form.rotation, dtype, device) if form.rotation else None,
+            values.new_ones(inputs) if form.scales_input else None,
+        )
 
     def _draw(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """With no wider copy on the way, which would count in the peak memory that is being measured."""
@@ -58,11 +82,18 @@ class Filler:
     dtype: torch.dtype
     full_precision: Sequence[str] = ()
 
-    def read(self, names: Sequence[str], prefixes: Sequence[str]) -> Iterator[dict[str, Tensor]]:
-        """The tensors with these names under each prefix in turn."""
+    def read_as_stored(self, names: Sequence[str], prefixes: Sequence[str]) -> Iterator[dict[str, Weight]]:
+        """The weights with these names under each prefix in turn."""
         groups = [{prefix + name: self._dtype_of(prefix + name) for name in names} for prefix in prefixes]
-        # map keeps no reference to a group, so each is freed before the next arrives.
-        return map(lambda read: dict(zip(names, read.values(), strict=True)), self.source.read(groups, self.device))  # noqa: C417
+        arriving = self.source.read(groups, self.device)
+        for _ in prefixes:  # with no reference kept, so that each is freed before the next arrives
+            yield dict(zip(names, next(arriving).values(), strict=True))
+
+    def read(self, names: Sequence[str], prefixes: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+        """The same, expanded."""
+        arriving = self.read_as_stored(names, prefixes)
+        for prefix in prefixes:
+            yield {name: dense(weight, self._dtype_of(prefix + name)) for name, weight in next(arriving).items()}
 
     def fill(self, module: nn.Module, prefix: str = "") -> None:
         assign(module, next(self.read(list(module.state_dict()), [prefix])))
@@ -83,12 +114,14 @@ def shapes_of(module: nn.Module, prefix: str = "") -> dict[str, tuple[int, ...]]
     return {prefix + name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
-def check_fit(component: str, wanted: Shapes, source: TensorSource) -> None:
+def check_fit(wanted: Shapes, source: TensorSource) -> None:
     for name, shape in wanted.items():
         if name not in source.shapes:
-            raise InputError(f"the {component}'s files lack the tensor {name}")
+            raise InputError(
+                f"there is no tensor {name}, so this is another model, or a layout that h3run does not read"
+            )
         if source.shapes[name] != shape:
-            raise InputError(f"the {component}'s {name} has shape {source.shapes[name]}, but its config needs {shape}")
+            raise InputError(f"{name} has shape {source.shapes[name]}, but the model's config needs {shape}")
 
 
 def assign(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:

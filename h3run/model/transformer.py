@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from h3run import internals
 from h3run.model.hardware import Hardware
 from h3run.model.kernels import OFF, Kernels
-from h3run.model.lora import Lora
+from h3run.model.lora import Loras
 from h3run.model.profiles import Profile
-from h3run.model.projection import as_projections, install_projections
+from h3run.model.projection import as_projections, install_projections, set_product
+from h3run.model.pruned import is_pruned
 from h3run.model.streaming import BlockStack
 from h3run.model.tensors import Filler, RandomTensors, TensorSource, assign, held_bytes, holding
 from h3run.routing.processor import apply_patch
@@ -30,16 +32,16 @@ class _BlockReader:
     """Reads the weights of transformer or refiner blocks, and arranges them for their projections."""
 
     filler: Filler
-    lora: Lora | None
+    loras: Loras
     prefix: str
     stock_names: Sequence[str]
-    is_fp8: Callable[[int], bool]
+    product_of: Callable[[int], str | None]
 
     def __call__(self, indices: Sequence[int]) -> Iterator[dict[str, Tensor]]:
         prefixes = [f"{self.prefix}.{index}." for index in indices]
-        arriving = self.filler.read(self.stock_names, prefixes)
+        arriving = self.filler.read_as_stored(self.stock_names, prefixes)
         for index, prefix in zip(indices, prefixes, strict=True):
-            yield as_projections(next(arriving), prefix, self.lora, self.is_fp8(index))
+            yield as_projections(next(arriving), prefix, self.loras, self.product_of(index), self.filler.dtype)
 
 
 class Transformer:
@@ -49,25 +51,28 @@ class Transformer:
         self,
         module: Any,
         source: TensorSource,
-        lora: Lora | None,
+        loras: Loras,
         hardware: Hardware,
         profile: Profile,
         kernels: Kernels,
     ) -> None:
-        self.module, self._kernels = module.eval(), kernels
-        self._filler = Filler(source, hardware.device, hardware.dtype, internals.full_precision_parts(module))
+        self.module, self._kernels, self._loras = module.eval(), kernels, loras
+        # Only AdaLN's layers are called `linear`.
+        full_precision = [*internals.full_precision_parts(module), *(["linear"] if is_pruned(module) else [])]
+        self._filler = Filler(source, hardware.device, hardware.dtype, full_precision)
+        self._hooks: dict[str, RemovableHandle] = {}
         blocks, refiner = module.transformer_blocks, module.token_refiner.refiner_blocks
-        self._8_bit_blocks = eight_bit = profile.fp8_blocks(len(blocks))
+        self._8_bit_blocks = eight_bit = profile.eight_bit_blocks(len(blocks))
         self._empty_adaln = blocks[0].adaln_proj
         for block in blocks:
             block.adaln_proj = TableLookup()
 
-        def is_fp8(index: int) -> bool:
-            return index in eight_bit and kernels["8-bit product"] != OFF
+        def product_of(index: int) -> str | None:
+            return kernels.product if index in eight_bit else None
 
         names = list(blocks[0].state_dict())
-        self._read_blocks = _BlockReader(self._filler, lora, "transformer_blocks", names, is_fp8)
-        self._read_refiner = _BlockReader(self._filler, lora, "token_refiner.refiner_blocks", names, lambda _: False)
+        self._read_blocks = _BlockReader(self._filler, loras, "transformer_blocks", names, product_of)
+        self._read_refiner = _BlockReader(self._filler, loras, "token_refiner.refiner_blocks", names, lambda _: None)
         for block in (*blocks, *refiner):
             install_projections(block)
         self._empty_block = deepcopy(blocks[0])
@@ -82,6 +87,8 @@ class Transformer:
         exact, eight_bit = self._kernels["attention"], self._kernels["8-bit attention"]
         blocks = range(self.module.config.num_layers)
         apply_patch(self.module, [eight_bit if eight_bit != OFF and i in self._8_bit_blocks else exact for i in blocks])
+        for index, block in enumerate(self.module.transformer_blocks):
+            set_product(block, self._read_blocks.product_of(index))
         self.module.rope.to(self._filler.device)
 
     def load_ends(self) -> None:
@@ -94,18 +101,29 @@ class Transformer:
         arriving = self._read_refiner(range(len(refiner.refiner_blocks)))
         for block in refiner.refiner_blocks:
             assign(block, next(arriving))
+        for name in self._loras.layers:
+            if "_blocks." not in name and name not in self._hooks:
+                self._hooks[name] = self._adapt(self.module.get_submodule(name), name)
 
     def adaln_projections(self) -> Iterator[nn.Module]:
         """Each block's AdaLN projection, on the device only until the next is asked for."""
         prefixes = [f"transformer_blocks.{index}.adaln_proj." for index in range(self.module.config.num_layers)]
-        return self._filler.each_in_turn(self._empty_adaln, prefixes)
+        for prefix, adaln in zip(prefixes, self._filler.each_in_turn(self._empty_adaln, prefixes), strict=True):
+            with self._adapt(adaln.get_submodule("linear"), f"{prefix}linear"):
+                yield adaln
 
     def random_blocks(self) -> Iterator[tuple[nn.Module, bool]]:
         """One of each kind, and whether it is an 8-bit one. Real weights could make rounding look like a fault."""
-        random = replace(self._filler, source=RandomTensors(self._filler.source.shapes))
+        random = replace(self._filler, source=RandomTensors(self._filler.source.shapes, self._filler.source.formats))
         kinds = {index in self._8_bit_blocks: index for index in range(self.module.config.num_layers)}
         for is_8_bit, index in kinds.items():
             block = deepcopy(self._empty_block)
             block.attn.set_processor(self.module.transformer_blocks[index].attn.processor)
+            set_product(block, self._read_blocks.product_of(index))
             with holding(block, next(replace(self._read_blocks, filler=random)([index]))):
                 yield block, is_8_bit
+
+    def _adapt(self, layer: Any, name: str) -> RemovableHandle:
+        """Add any LoRAs' term to a plain linear layer that has its weights, until the handle is removed."""
+        adapter = self._loras.adapter([name], layer.weight.device, layer.weight.dtype)
+        return layer.register_forward_hook(adapter.add_to if adapter else lambda *_: None)

@@ -19,6 +19,8 @@ def run_differences(record: Record, request: Request, build: Build) -> list[str]
             "model": build.weights_sha256,
             "checkpoint": build.lora_sha256,
             "loras": build.loras,
+            "video_shift": request.video_shift,
+            "audio_shift": request.audio_shift,
             "patch": build.patch_sha256,
             "precision": build.precision,
             "profile": build.profile,

@@ -69,6 +69,8 @@ class Request(Part):
     model: str | None
     checkpoint: str | None
     loras: list[str] = []
+    video_shift: float | None = None
+    audio_shift: float | None = None
     patch: str
     patch_text: str
 

@@ -28,7 +28,7 @@ class Chain:
     def passes(self, job: Job) -> Iterator[StoredPass]:
         """Each is taken from the store, or else made and put there."""
         image, count = job.first_frame, job.plan.passes
-        sigmas = sigmas_of(self.model.description.folder, job.steps)
+        sigmas = sigmas_of(self.model.description.configs, job.steps)
         for index in range(count):
             if count > 1:
                 self.progress("passes", index, count)

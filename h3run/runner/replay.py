@@ -49,6 +49,9 @@ def replay(
     recorded: dict[str, Any] = {
         "model": request.model,
         "checkpoint": request.checkpoint,
+        "loras": list(zip(request.loras, (lora.strength for lora in then.loras), strict=False)),
+        "video_shift": request.video_shift,
+        "audio_shift": request.audio_shift,
         "patch": Patch.parse(request.patch, request.patch_text),
         "precision": then.precision,
         "profile": then.profile,
@@ -59,10 +62,12 @@ def replay(
     changed = differing_names(then.weight_files, now.weight_files)
     if then.lora_sha256 != now.lora_sha256:
         changed.append("the LoRA")
+    if then.loras != now.loras:
+        changed.append("the further LoRAs")
     if changed and not allow_different_weights:
         raise InputError(
             f"the weights are not those of the record: {', '.join(changed[:5])} differ. "
-            "Point `model` and `checkpoint` at the originals, or give `allow_different_weights`"
+            "Point `model`, `checkpoint` and `loras` at the originals, or give `allow_different_weights`"
         )
 
     run = runner.run(job, path, saving)

@@ -1,8 +1,8 @@
 """The runner: timelines in, videos and their records out."""
 
 import warnings
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from threading import Event
@@ -10,16 +10,18 @@ from typing import Any, Literal
 
 import torch
 
+from h3run import limits
 from h3run.documents import errors_in
 from h3run.errors import H3RunError, InputError, RunError, is_disk_full
 from h3run.files import file_sha256
-from h3run.loader.folder import is_full_size, read_card
+from h3run.loader.card import is_full_size, read_card
+from h3run.loader.lora_choices import LoraChoice, parse_loras
 from h3run.loader.pin import load_pin
 from h3run.loader.weights import locate
-from h3run.model.blueprint import open_sources
 from h3run.model.hardware import choose_hardware
 from h3run.model.model import Description, Model
 from h3run.model.profiles import DEFAULT_PROFILE, load_profile
+from h3run.model.sources import open_loras, open_sources, original_lora
 from h3run.model.tensor_cache import TensorCache
 from h3run.progress import Progress, cancellable, log, silent, stop_if
 from h3run.record import provenance
@@ -27,7 +29,7 @@ from h3run.record.differences import build_differences, run_differences
 from h3run.record.naming import video_paths
 from h3run.record.outputs import RunFiles, Saving
 from h3run.record.ownership import SideFiles
-from h3run.record.record import Build, Record, Request
+from h3run.record.record import Build, FurtherLora, Record, Request
 from h3run.record.video import embedded_record
 from h3run.record.workspace import Workspace
 from h3run.resources import cache_folder
@@ -79,6 +81,9 @@ class Runner:
         device: str | None = None,
         *,
         checkpoint: str | Path | None = None,
+        loras: Iterable[LoraChoice] = (),
+        video_shift: float | None = None,
+        audio_shift: float | None = None,
         patch: str | Path | Patch = DEFAULT_PATCH,
         precision: str | None = None,
         profile: str = DEFAULT_PROFILE,
@@ -87,7 +92,9 @@ class Runner:
     ) -> None:
         self._progress = progress
         self._patch = patch if isinstance(patch, Patch) else load_patch(patch)
-        self.card = read_card(model)
+        loras = parse_loras(loras)
+        self.card = read_card(model, loras)
+        self._shifts = _given_shifts(video_shift=video_shift, audio_shift=audio_shift)
         chosen_profile = load_profile(profile)
         hardware = choose_hardware(device, precision, chosen_profile)
         if not hardware.is_cuda and is_full_size(model):
@@ -97,9 +104,10 @@ class Runner:
                     "`h3run doctor` checks this machine, and `model` mini runs anywhere"
                 )
             log.warning("the full-size model is to run on a CPU, where a clip of the usual size takes days")
-        self._weights = locate(model, checkpoint)
-        sources = open_sources(self._weights)
-        identity, pin = self._weights.identify(progress), load_pin()
+        self._weights = weights = locate(model, checkpoint, loras)
+        sources, lora_sources = open_sources(weights), open_loras(weights)
+        identity, pin = weights.identify(progress), load_pin()
+        further = zip(identity.further_sha256s, weights.further, strict=True)
         self.build = Build(
             version=provenance.version(),
             source_sha256=provenance.source_sha256(),
@@ -107,6 +115,7 @@ class Runner:
             upstream_commit=pin.upstream_commit,
             patch_sha256=self._patch.sha256,
             lora_sha256=identity.lora_sha256,
+            loras=[FurtherLora(sha256=sha256, strength=lora.strength) for sha256, lora in further],
             weights_sha256=identity.weights_sha256,
             weight_files=identity.files,
             pinned=self._patch.sha256 == pin.patch_sha256 and identity.pinned,
@@ -118,10 +127,24 @@ class Runner:
             profile=chosen_profile.name,
         )
         cache = TensorCache(cache_folder() / "tensors", self.build.model_dump(include=_DECIDES_CACHED_TENSORS))
-        rules = self._patch.rules
-        self.model = Model(
-            Description(self._weights.folder, sources, rules, hardware, chosen_profile, cache, resident_blocks)
+        configs, origins = (
+            replace(weights.configs, **self._shifts),
+            {part: it[0] for part, it in weights.files.parts.items()},
         )
+        self.model = Model(
+            Description(
+                configs,
+                sources,
+                lora_sources,
+                self._patch.rules,
+                hardware,
+                chosen_profile,
+                cache,
+                resident_blocks,
+                origins,
+            )
+        )
+        self.model.loras.refuse_renamed(lambda: original_lora(weights))
 
     def generate(
         self,
@@ -212,7 +235,7 @@ class Runner:
         return Run("ok", path, files.record)
 
     def first_request(self, job: Job) -> PassRequest:
-        return request_of(job, 0, job.first_frame, sigmas_of(self._weights.folder, job.steps))
+        return request_of(job, 0, job.first_frame, sigmas_of(self.model.description.configs, job.steps))
 
     def why_not_finished(self, job: Job, files: RunFiles, saving: Saving) -> str | None:
         side = SideFiles(files)
@@ -232,9 +255,19 @@ class Runner:
             first_frame_sha256=pixels_sha256(job.first_frame),
             model=self._weights.model,
             checkpoint=self._weights.checkpoint,
+            loras=[lora.name for lora in self._weights.further],
+            **self._shifts,
             patch=self._patch.name,
             patch_text=self._patch.text,
         )
+
+
+def _given_shifts(**shifts: float | None) -> dict[str, Any]:
+    given = {name: shift for name, shift in shifts.items() if shift is not None}
+    for name, shift in given.items():
+        if not 0 < shift <= limits.SHIFT:
+            raise InputError(f"`{name}` must be above 0 and at most {limits.SHIFT}, not {shift}")
+    return given
 
 
 def keep(video: Path) -> Run:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from diffusers import MiniMaxH3Scheduler
 from torch import Tensor
 
-from h3run.loader.folder import CONFIG_FILES, read_json
+from h3run.loader.folder import Configs
 from h3run.model.model import Model
 from h3run.model.modulation import embed_times, timesteps
 from h3run.model.sequence import Branch, Latents
@@ -30,13 +29,13 @@ class Sigmas(NamedTuple):
         return len(self.video) - 1
 
 
-def sigmas_of(model_folder: Path, steps: int) -> Sigmas:
-    def schedule(name: str) -> tuple[float, ...]:
-        scheduler = MiniMaxH3Scheduler.from_config(read_json(model_folder / name / CONFIG_FILES[name]))
+def sigmas_of(configs: Configs, steps: int) -> Sigmas:
+    def schedule(shift: float) -> tuple[float, ...]:
+        scheduler = MiniMaxH3Scheduler(shift=shift)
         scheduler.set_timesteps(steps + 1)
         return tuple(scheduler.sigmas.tolist())
 
-    return Sigmas(schedule("scheduler"), schedule("audio_scheduler"))
+    return Sigmas(schedule(configs.video_shift), schedule(configs.audio_shift))
 
 
 def velocity_of(

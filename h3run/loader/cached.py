@@ -1,0 +1,79 @@
+"""The pinned and the compact model, as they lie in the Hugging Face cache."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from h3run.errors import InputError, RunError
+from h3run.files import file_sha256
+from h3run.loader import hub
+from h3run.loader.download import WHOLE_DOWNLOAD_BYTES, compact_files, config_files, download
+from h3run.loader.folder import FL2VA, is_fl2va, is_index, needed_files
+from h3run.loader.layouts import COMPACT, MINI, ModelFiles, in_diffusers_layout, in_fl2va_layout, of_single_files
+from h3run.loader.pin import load_pin
+from h3run.progress import silent
+
+
+def cached_pinned() -> ModelFiles:
+    """In the diffusers layout, or else as FL2VA/, which those who have run upstream have."""
+    folder = hub.snapshot_folder(load_pin().base)
+    if not folder.is_dir():
+        raise _not_cached("the pinned model")
+    if any(folder.glob(f"{FL2VA}/*/*.safetensors")):
+        with suppress(InputError, RunError):
+            return in_diffusers_layout(folder, _whole(folder, fl2va=False))
+        names = [name.removeprefix(f"{FL2VA}/") for name in _whole(folder, fl2va=True)]
+        return in_fl2va_layout(folder / FL2VA, names)
+    return in_diffusers_layout(folder, _whole(folder, fl2va=False))
+
+
+def cached_compact() -> ModelFiles:
+    files = compact_files()
+    for file in files.values():
+        if not file.is_here:
+            gigabytes = sum(file.listed.size or 0 for file in files.values()) / 1e9
+            raise InputError(
+                f"the compact model's {file.name} is not whole in the Hugging Face cache. Fetch it with "
+                f"`h3run download --model {COMPACT}` ({gigabytes:.0f} GB), or give ComfyUI's models folder as `model`"
+            )
+    return of_single_files(files["transformer"].path.parents[1], {part: file.path for part, file in files.items()})
+
+
+def pinned_configs() -> Path:
+    """The folder with the pinned model's small files, which are fetched if need be, and checked."""
+    download(config_files(), silent)
+    return hub.snapshot_folder(load_pin().base)
+
+
+def mismatch(path: Path) -> RunError:
+    return RunError(
+        f"{path} does not match its pinned hash: it is damaged or was changed. If it is in the Hugging Face cache, "
+        "`h3run download` with the same model and LoRA replaces it"
+    )
+
+
+def _whole(folder: Path, fl2va: bool) -> list[str]:
+    """The names of one layout's files, if all are there."""
+
+    def all_present(names: list[str]) -> list[str]:
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise _not_cached(f"the pinned model's {missing[0]}")
+        return names
+
+    listing = hub.listing(load_pin().base, covering=FL2VA if fl2va else "")
+    names = [name for name in listing if is_fl2va(name) == fl2va]
+    for index in all_present(list(filter(is_index, names))):
+        if not listing[index].matches(folder / index, file_sha256(folder / index)):
+            raise mismatch(folder / index)
+    names = all_present(needed_files(folder, names))
+    for name in names:
+        if (folder / name).stat().st_size != listing[name].size:
+            raise mismatch(folder / name)
+    return names
+
+
+def _not_cached(what: str) -> InputError:
+    cache = hub.snapshot_folder(load_pin().base).parents[2]
+    return InputError(
+        f"{what} is not in the Hugging Face cache ({cache}). Fetch it with `h3run download` (up to "
+        f"{WHOLE_DOWNLOAD_BYTES / 1e9:.0f} GB), give weights that you have as `model`, or try `model` {MINI}"
+    )

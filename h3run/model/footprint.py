@@ -1,0 +1,67 @@
+"""The memory that a model will need, worked out from its shapes."""
+
+from collections.abc import Container, Mapping
+
+import torch
+from torch import nn
+
+from h3run.model.blueprint import Blueprint
+from h3run.model.hardware import Hardware
+from h3run.model.lora import Loras
+from h3run.model.modulation import TABLE_LINES
+from h3run.model.placement import Footprint
+from h3run.model.projection import STOCK_LAYERS, projection_bytes
+from h3run.model.quantized import Format
+from h3run.model.shards import READ_AHEAD_BYTES
+from h3run.model.vaes import decoder_dtype
+
+_HEADROOM = 1.5  # over the tensors that are alive at a block's widest point
+
+
+def footprint_of(
+    blueprint: Blueprint,
+    formats: Mapping[str, Format],
+    loras: Loras,
+    hardware: Hardware,
+    product: str | None = None,
+    eight_bit_blocks: Container[int] = (),
+) -> Footprint:
+    """`formats` are those of the transformer's quantized weights."""
+    transformer, config, size = blueprint.transformer, blueprint.transformer.config, hardware.dtype.itemsize
+
+    def block_bytes(prefix: str, its_product: str | None) -> int:
+        total = 0
+        for stock in STOCK_LAYERS.values():
+            names = [prefix + name for name in stock]
+            outputs, inputs = transformer.get_submodule(names[0]).weight.shape
+            stored = formats.get(f"{names[0]}.weight")
+            total += projection_bytes(outputs * len(names), inputs, loras.rank(names), stored, its_product, size)
+        return total
+
+    blocks = [
+        block_bytes(f"transformer_blocks.{index}.", product if index in eight_bit_blocks else None)
+        for index in range(config.num_layers)
+    ]
+    refiner = sum(
+        block_bytes(f"token_refiner.refiner_blocks.{index}.", None) for index in range(config.num_refiner_layers)
+    )
+    ends = _count(transformer) - _count(transformer.transformer_blocks) - _count(transformer.token_refiner)
+    decoder = _count(blueprint.vae.decoder.transformer_blocks)
+    full_precision = _count(blueprint.vae) - decoder + _count(blueprint.audio_vae)
+
+    inner = config.num_attention_heads * config.attention_head_dim
+    in_the_mlp = (6 if product == "int8" else 4) * config.ffn_dim  # an integer product comes out in 32 bits
+    return Footprint(
+        blocks=blocks,
+        decoder=decoder * decoder_dtype(hardware).itemsize,
+        others=refiner + ends * size + full_precision * torch.float32.itemsize,
+        # Its vocabulary is never loaded, and stands for the activations: of the text encoder, or of decoding.
+        least_working=_count(blueprint.text_encoder) * size,
+        working_per_row=int((4 * config.hidden_size + max(8 * inner, in_the_mlp)) * size * _HEADROOM),
+        reading=min(READ_AHEAD_BYTES, sum(blocks)),
+        table=config.num_layers * TABLE_LINES * 6 * config.hidden_size * size,
+    )
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
