@@ -20,7 +20,7 @@ from h3run import internals
 from h3run.model import hardware, placement, projection
 from h3run.model.kernels import Kernels
 from h3run.model.profiles import load_profile
-from h3run.model.quantized import as_int8
+from h3run.model.quantized import Quantized, as_int8, rows_to_int8
 from h3run.resources import cache_folder
 from h3run.routing import kernels
 from h3run.routing.patch import load_patch
@@ -129,8 +129,12 @@ def test_the_integer_product_is_exact_and_survives_an_outlier(device):
     assert internals.integer_product(a.to(device), b.to(device)).cpu().equal(a.int() @ b.int().T)
 
     x, weight = (torch.randn(rows, 512, generator=draw).to(device) for rows in (33, 48))
-    x[:, 7], weight[:, 7] = 300, 0  # unrotated, every other input would round to 0 or 1
-    assert 0 < relative_error(projection.int8_product(x, as_int8(weight, torch.float32)), x @ weight.T) < 0.06
+    x[:, 7] = 300  # unrotated, every other input rounds to 0 or 1
+    rotated, unrotated = (
+        relative_error(projection.int8_product(x, it), x @ weight.T)
+        for it in (as_int8(weight, torch.float32), Quantized(*rows_to_int8(weight)))
+    )
+    assert 0 < rotated < 0.015 and unrotated > 3 * rotated
 
 
 @needs_compiler

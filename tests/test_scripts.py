@@ -8,7 +8,7 @@ import torch
 from support import TINY, small
 
 import h3run
-from benchmarks import chain, full_size, gpu, mini, plan
+from benchmarks import chain, full_size, gpu, loading, mini, plan
 from training import __main__ as training
 from training import examples, transformer
 
@@ -25,13 +25,21 @@ def test_training_makes_a_model_that_runs(tmp_path, monkeypatch):
     assert record.build.lora_sha256 and "not H3-World" in record.build.model_notice
 
 
-def test_the_cpu_benchmarks_run(capsys):
+def test_the_cpu_benchmarks_run(capsys, tmp_path):
+    loading.main(str(tmp_path), "2", full_size=False)
     plan.main([1])
     chain.main([1], ["slots"])
     mini.count_reversals("mini", "exact", trials=1)
     mini.measure_held("mini", "W", views=1)
     printed = capsys.readouterr().out
-    for words in ("recording, 1 s", "1 passes", "Python, slots.json", "{'pass': 1}", "1 views: 1 pass"):
+    for words in (
+        "INT8, 0.0 GB from the disk",
+        "recording, 1 s",
+        "1 passes",
+        "Python, slots.json",
+        "{'pass': 1}",
+        "1 views: 1 pass",
+    ):
         assert words in printed
 
 

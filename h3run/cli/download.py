@@ -45,9 +45,9 @@ def download(
     if lora:
         files.append(weights.PinnedFile.of(pin.turbo))
         say(f"turbo is about 1.4 GB more: {page_of(pin.turbo)}")
-    missing = weights.missing_bytes(files)
+    missing, total = weights.missing_bytes(files), sum(file.listed.size or 0 for file in files)
     say(
-        f"{len(files)} files, {sum(file.listed.size or 0 for file in files) / 1e9:.1f} GB, of which {missing / 1e9:.1f} GB "
+        f"{len(files)} files, {total / 1e9:.1f} GB, of which {missing / 1e9:.1f} GB "
         f"is still to fetch. {free_disk_bytes(folder) / 1e9:.1f} GB is free in {folder.parents[2]}."
     )
     if dry_run:

@@ -11,7 +11,7 @@ from h3run.model import pruned
 from h3run.model.blueprint import Blueprint
 from h3run.model.lora import LoraSource, lora_layers, tensor_names
 from h3run.model.projection import STOCK_LAYERS
-from h3run.model.quantized import Format
+from h3run.model.quantized import Format, group_for
 from h3run.model.tensors import RandomTensors, Shapes, TensorSource
 from h3run.resources import PACKAGE, read_config
 
@@ -41,7 +41,7 @@ def random_weights(
     stock = tuple(f".{name}.weight" for names in STOCK_LAYERS.values() for name in names)
     matrices = {name: shape for name, shape in shapes["transformer"].items() if name.endswith(stock)}
     formats = {
-        name: Format(torch.int8, rotation=256 if shape[1] % 256 == 0 else 16)
+        name: Format(torch.int8, rotation=group_for(shape[1]))
         for name, shape in matrices.items()
         if compact and name.startswith("transformer_blocks.")
     }

@@ -1,8 +1,11 @@
 """The model's parts built empty from their configs, and checked against the tensors that will fill them."""
 
+import json
 import warnings
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import cache
+from typing import Any
 
 from accelerate import init_empty_weights
 from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio, MiniMaxH3Transformer3DModel
@@ -32,15 +35,12 @@ class Blueprint:
         with TORCH_LOCK, init_empty_weights(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             self.transformer = MiniMaxH3Transformer3DModel.from_config(parts["transformer"])
             self.vae = AutoencoderKLMiniMaxH3.from_config(parts["vae"])
-            self.audio_vae = AutoencoderKLMiniMaxH3Audio.from_config(parts["audio_vae"])
             self.text_encoder = Qwen3VLModel(text_config)
             if table := stored.get("transformer", {}).get(pruned.TABLE):
                 pruned.prune(self.transformer, *table)
-            for name, layer in self.audio_vae.named_modules():
-                if hasattr(layer, "weight_g") and f"{name}.weight" in stored.get("audio_vae", {}):
-                    nn.utils.remove_weight_norm(layer)
-        # Audio is only ever decoded, and H3 takes the text's hidden state before any final norm.
-        del self.audio_vae.encoder, self.audio_vae.pre_block, self.audio_vae.mean_proj, self.audio_vae.logs_proj
+            is_folded = "decoder.conv_pre.weight" in stored.get("audio_vae", {})
+            self.audio_vae = deepcopy(_empty_audio_vae(json.dumps(parts["audio_vae"]), is_folded))
+        # H3 takes the text's hidden state before any final norm.
         self.text_encoder.language_model.norm = nn.Identity()
 
     def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
@@ -57,3 +57,16 @@ class Blueprint:
                 check_fit(wanted, sources[part])
                 if part == "transformer" and (unused := sources[part].shapes.keys() - wanted.keys()):
                     raise InputError(f"{min(unused)} has no place in the model that its config gives")
+
+
+@cache
+def _empty_audio_vae(config: str, is_folded: bool) -> Any:
+    """With no encoder, since audio is only ever decoded. It is slower to build than all the rest, and quick to copy."""
+    vae = AutoencoderKLMiniMaxH3Audio.from_config(json.loads(config))
+    del vae.encoder, vae.pre_block, vae.mean_proj, vae.logs_proj
+    for layer in [layer for layer in vae.modules() if hasattr(layer, "weight_g")]:
+        if is_folded:
+            nn.utils.remove_weight_norm(layer)
+        else:
+            layer.weight = None  # each call computes it
+    return vae

@@ -15,6 +15,7 @@ from h3run.model.quantized import (
     Weight,
     as_int8,
     dense,
+    group_for,
     rotated,
     rows_to_int8,
     stacked,
@@ -135,7 +136,10 @@ def projection_bytes(
     """What `as_projections` makes of one, with `size` bytes to a full value."""
     rank += -rank % _RANK_MULTIPLE
     weight_size = 1 if product else stored.bytes_a_weight if stored else size
-    return int(outputs * inputs * weight_size) + rank * (inputs * size + outputs * (1 if product == "fp8" else size))
+    group = group_for(inputs) if product == "int8" else stored.rotation if stored and not product else 0
+    scales = 4 * outputs + group**2 * size if product or stored else 0
+    lora = rank * (inputs * size + outputs * (1 if product == "fp8" else size))
+    return int(outputs * inputs * weight_size) + scales + lora
 
 
 def _tensors(

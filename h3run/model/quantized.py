@@ -14,7 +14,6 @@ NVFP4 = torch.uint8  # two codes a byte
 NVFP4_BLOCK = 16
 _NVFP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _INT8_MAX = 127
-_LARGEST_GROUP = 256
 
 
 @dataclass(frozen=True)
@@ -88,13 +87,16 @@ def rows_to_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return (matrix / scale).round().clamp(-_INT8_MAX, _INT8_MAX).to(torch.int8), scale
 
 
+def group_for(inputs: int) -> int:
+    return next(group for group in (256, 64, 16, 4, 1) if inputs % group == 0)
+
+
 def as_int8(weight: Weight, dtype: torch.dtype) -> Quantized:
     """Rotated, which spreads an outlier over its group: without that, one would take all of a row's 8 bits."""
     if isinstance(weight, Quantized) and weight.weight.dtype == torch.int8 and weight.input_scale is None:
         return weight
-    matrix, group = dense(weight, dtype), _LARGEST_GROUP
-    while matrix.shape[1] % group:
-        group //= 4
+    matrix = dense(weight, dtype)
+    group = group_for(matrix.shape[1])
     rotation = rotation_matrix(group, dtype, matrix.device) if group > 1 else None
     return Quantized(*rows_to_int8(rotated(matrix.float(), rotation)), rotation=rotation)
 
