@@ -8,11 +8,13 @@ time limit. Each leaves its output in FOLDER, and the table shows all that is th
 
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +38,20 @@ def _bench(flags: str) -> list[str]:
     return ["-m", "h3run", "bench", "--json", *flags.split()]
 
 
+def _gpu_tests() -> list[str]:
+    """Only the files that have any, since the rest need av and OpenCV. Most of their time goes to compiling."""
+    files = [
+        path
+        for path in sorted(ROOT.glob("tests/test_*.py"))
+        if re.search(r"mark\.gpu|DEVICES", path.read_text("utf-8"))
+    ]
+    at_once = ["--numprocesses", "4"] if find_spec("xdist") else []
+    return ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", *at_once, *map(str, files)]
+
+
 _QUICK = "--methods exact --steps 4"
 JOBS = {
-    "tests": Job(["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", str(ROOT / "tests")], 150),
+    "tests": Job(_gpu_tests(), 150),
     "headline": Job(_bench("--methods baseline,exact --steps 6"), 200),
     "fast": Job(_bench("--methods fast"), 130),  # its steps are fp8's
     "warm": Job(_bench(_QUICK), 70),

@@ -128,6 +128,27 @@ def test_the_tables_cache_sees_a_lora_on_adaln_and_its_strength(tmp_path):
     assert len({it.notes.made.latents_sha256 for it in made}) == 3
 
 
+def test_a_pass_that_is_cancelled_in_any_stage_leaves_nothing_for_the_next(tmp_path, monkeypatch):
+    loras = [saved(on_every_layer(0), tmp_path / "a.safetensors", "peft")]
+    right = one_pass(h3run.Runner(TINY, "cpu", loras=loras), small()).notes.made
+    monkeypatch.setenv("H3RUN_CACHE", str(tmp_path / "empty"))
+    runner = h3run.Runner(TINY, "cpu", loras=loras, resident_blocks=1)
+    stages, tracebacks = (
+        ["check kernels", "load model", "load blocks", "encode text", "modulation tables", "denoise"],
+        [],
+    )
+
+    def cancelling(stage, done, total):
+        if stages and (stage, done) == (stages[0], 1):
+            raise h3run.Cancelled(stages.pop(0))
+
+    while stages:
+        with pytest.raises(h3run.Cancelled) as cancelled:
+            one_pass(runner, small(), progress=cancelling)
+        tracebacks.append(cancelled)  # as a notebook keeps them
+    assert one_pass(runner, small()).notes.made == right
+
+
 def test_loras_and_shifts_are_recorded_replayed_and_tell_videos_apart(cli, tmp_path):
     shutil.copy(OWN, "b.safetensors")
     request = ["generate", write_json(tmp_path / "t.json", small()), *ON_TINY]

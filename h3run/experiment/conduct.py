@@ -135,14 +135,13 @@ class Experiment:
         return found
 
     def _inputs(self, arm: str) -> dict[str, Any]:
-        job, build = self.jobs[arm], self._runners[arm].build
+        job, runner = self.jobs[arm], self._runners[arm]
+        settings = {"weights_sha256", "lora_sha256", "loras", "patch_sha256", "precision", "profile"}
         return {
             "timeline": job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame", "seed"}),
             "first_frame_sha256": pixels_sha256(job.first_frame),
-            **build.model_dump(
-                include={"weights_sha256", "lora_sha256", "loras", "patch_sha256", "precision", "profile"}
-            ),
-            "sigmas": self._runners[arm].first_request(job).sigmas,
+            **runner.build.model_dump(include=settings, exclude_defaults=True),
+            **runner.shifts,
         }
 
     def _video(self, arm: str, seed: int) -> Path:

@@ -15,6 +15,8 @@ from h3run.resources import shipped_or_own
 from h3run.schedule.timeline import LEVELS, Seed
 
 _ACTION_FIELDS = {*LEVELS, "unit", "fps", "gaps", "pooling", "num_frames", "duration"}
+# Left out, these change no experiment's hash, and so no folder's name.
+_ONLY_IF_GIVEN = Field(exclude_if=lambda value: value is None or value is False)
 _THINGS = ("actions", "model", "checkpoint", "loras", "patch", "profile")
 
 
@@ -27,12 +29,12 @@ class Arm(Document):
     """A timeline's action fields."""
     prompt_suffix: str = ""
     """Actions said in the prompt instead. Goes with `actions`."""
-    model: str | None = None
+    model: Annotated[str | None, _ONLY_IF_GIVEN] = None
     checkpoint: str | None = None
-    loras: tuple[str, ...] | None = None
+    loras: Annotated[tuple[str, ...] | None, _ONLY_IF_GIVEN] = None
     patch: str | None = None
     profile: str | None = None
-    optional: bool = False
+    optional: Annotated[bool, _ONLY_IF_GIVEN] = False
     """Whether it is left out, with a note, where this machine or model cannot run it."""
     paper: tuple[float, ...] = ()
     """The paper's summed horizontal flow for each stretch, to show beside ours."""

@@ -32,11 +32,11 @@ from h3run.model.tensor_cache import TensorCache
 from h3run.progress import Progress
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
+from h3run.runner.failures import explain_failure
 from h3run.runner.job import prepare
 from h3run.runner.noise import initial_noise
 from h3run.runner.one_pass import make_pass
 from h3run.runner.request import PassRequest, request_of, tokenize
-from h3run.runner.runner import explain_failure
 from h3run.runner.sampling import guided, sigmas_of
 from h3run.runner.stopwatch import Stopwatch
 from h3run.schedule import grid

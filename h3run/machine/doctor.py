@@ -30,7 +30,8 @@ from h3run.resources import cache_folder, free_disk_bytes
 from h3run.routing.kernels import can_run_fa3, has_fa3
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
-from h3run.runner.runner import Runner, explain_failure
+from h3run.runner.failures import explain_failure
+from h3run.runner.runner import Runner
 
 Status = Literal["ok", "warn", "fail"]
 Finding = tuple[Status, str]

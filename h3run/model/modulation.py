@@ -1,5 +1,6 @@
 """Modulation tables. AdaLN is 13 of the 33 billion parameters and depends only on the timestep, so it runs once."""
 
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -59,7 +60,8 @@ class Modulation:
         embedded, blocks = embed_times(module, times), module.config.num_layers
         shape = len(times), blocks, TABLE_LINES, 6 * module.config.hidden_size
         tables = torch.empty(shape, dtype=module.context_embedder.weight.dtype)
-        for index, adaln in enumerate(self._transformer.adaln_projections()):
-            tables[:, index] = block_table(adaln, embedded)
-            progress("modulation tables", index + 1, blocks)
+        with closing(self._transformer.adaln_projections()) as projections:
+            for index, adaln in enumerate(projections):
+                tables[:, index] = block_table(adaln, embedded)
+                progress("modulation tables", index + 1, blocks)
         return tables

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from h3run.model.hardware import Hardware
 from h3run.model.placement import STAGING_BUFFERS
-from h3run.model.tensors import assign, empty, held_bytes, holding
+from h3run.model.tensors import Turns, assign, empty, held_bytes, holding
 from h3run.progress import Progress
 
 ReadBlocks = Callable[[Sequence[int]], Iterator[dict[str, Tensor]]]
@@ -62,7 +62,7 @@ class BlockStack:
         if moving:
             progress("load blocks", len(moving), len(moving))
 
-    def __iter__(self) -> Iterator[nn.Module]:
+    def __iter__(self) -> Turns:
         # Lazy: each copy starts when its arrival is drawn.
         copies = map(self._copy_in, self._at("RAM"), cycle(self._buffers))
         arrivals = list(islice(copies, STAGING_BUFFERS))

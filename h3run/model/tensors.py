@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,6 +16,9 @@ from h3run.routing.kernels import FP8
 
 Shapes = Mapping[str, tuple[int, ...]]
 Wanted = Mapping[str, torch.dtype]
+
+Turns = Generator[nn.Module, None, None]
+"""Layers that hold weights for their turn. Close it: left to a traceback, it would clean up during a later pass."""
 
 
 class TensorSource(Protocol):
@@ -99,7 +102,7 @@ class Filler:
         assign(module, next(self.read(list(module.state_dict()), [prefix])))
         module.eval().to(self.device)  # computed buffers, which are not in the files
 
-    def each_in_turn(self, layer: nn.Module, prefixes: Sequence[str]) -> Iterator[nn.Module]:
+    def each_in_turn(self, layer: nn.Module, prefixes: Sequence[str]) -> Turns:
         """One layer as each of several alike, whose weights are on the device only until the next is asked for."""
         arriving = self.read(list(layer.eval().state_dict()), prefixes)
         for _ in prefixes:

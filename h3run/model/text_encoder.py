@@ -1,6 +1,7 @@
 """Qwen3-VL, streamed: its 50 GB pass through the device one layer at a time."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -64,9 +65,9 @@ class TextEncoder:
         """Each text's hidden state, [tokens, dim]. Texts are never batched: padding would change their results."""
         progress("encode text", 0, TEXT_LAYERS)
         prefixes = [TEXT_LAYER_PREFIX.format(index) for index in range(TEXT_LAYERS)]
-        with without_cudnn_attention():
+        with without_cudnn_attention(), closing(self._filler.each_in_turn(self._layer, prefixes)) as layers:
             texts = self._enter(inputs)
-            for index, layer in enumerate(self._filler.each_in_turn(self._layer, prefixes)):
+            for index, layer in enumerate(layers):
                 for text in texts:
                     text.pass_through(layer, index)
                 progress("encode text", index + 1, TEXT_LAYERS)

@@ -16,7 +16,7 @@ from h3run.model.profiles import Profile
 from h3run.model.projection import as_projections, install_projections, set_product
 from h3run.model.pruned import is_pruned
 from h3run.model.streaming import BlockStack
-from h3run.model.tensors import Filler, RandomTensors, TensorSource, assign, held_bytes, holding
+from h3run.model.tensors import Filler, RandomTensors, TensorSource, Turns, assign, held_bytes, holding
 from h3run.routing.processor import apply_patch
 
 
@@ -105,7 +105,7 @@ class Transformer:
             if "_blocks." not in name and name not in self._hooks:
                 self._hooks[name] = self._adapt(self.module.get_submodule(name), name)
 
-    def adaln_projections(self) -> Iterator[nn.Module]:
+    def adaln_projections(self) -> Turns:
         """Each block's AdaLN projection, on the device only until the next is asked for."""
         prefixes = [f"transformer_blocks.{index}.adaln_proj." for index in range(self.module.config.num_layers)]
         for prefix, adaln in zip(prefixes, self._filler.each_in_turn(self._empty_adaln, prefixes), strict=True):

@@ -1,6 +1,7 @@
 """Between pixels and latents: the first frame in, the video and its sound out."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -110,8 +111,9 @@ class Vaes:
         return internals.stitch_tiles(vae, rows, y_overlaps, x_overlaps)
 
     def _decode_batch(self, tiles: Tensor, run: Callable[..., Tensor]) -> Tensor:
-        self.video.decoder.transformer_blocks = (partial(run, block) for block in self._blocks)
-        with torch.autocast(tiles.device.type, torch.float16, enabled=self.dtype == torch.float16):
+        autocast = torch.autocast(tiles.device.type, torch.float16, enabled=self.dtype == torch.float16)
+        with autocast, closing(iter(self._blocks)) as blocks:
+            self.video.decoder.transformer_blocks = (partial(run, block) for block in blocks)
             return self.video.decoder(self.video.post_quant_conv(tiles))
 
 

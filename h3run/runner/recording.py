@@ -1,14 +1,55 @@
-"""A run's record, from its job and its passes."""
+"""A run's record, from its build, its job and its passes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
+from h3run.loader.layouts import Card
+from h3run.loader.pin import load_pin
+from h3run.loader.weights import Identity, Weights
+from h3run.model.hardware import Hardware
+from h3run.model.profiles import Profile
 from h3run.model.ram import peak_ram_bytes
-from h3run.record.record import Build, PassResult, Record, Request, Result, Routing, StoredPlan, mask_hashes
+from h3run.record import provenance
+from h3run.record.record import (
+    Build,
+    FurtherLora,
+    PassResult,
+    Record,
+    Request,
+    Result,
+    Routing,
+    StoredPlan,
+    mask_hashes,
+)
+from h3run.routing.patch import Patch
 from h3run.runner.job import Job
 from h3run.runner.store import StoredPass
 from h3run.schedule import grid
+
+
+def build_of(
+    weights: Weights, identity: Identity, patch: Patch, card: Card, hardware: Hardware, profile: Profile
+) -> Build:
+    pin, further = load_pin(), zip(identity.further_sha256s, weights.further, strict=True)
+    return Build(
+        version=provenance.version(),
+        source_sha256=provenance.source_sha256(),
+        commit=provenance.commit(),
+        upstream_commit=pin.upstream_commit,
+        patch_sha256=patch.sha256,
+        lora_sha256=identity.lora_sha256,
+        loras=[FurtherLora(sha256=sha256, strength=lora.strength) for sha256, lora in further],
+        weights_sha256=identity.weights_sha256,
+        weight_files=identity.files,
+        pinned=patch.sha256 == pin.patch_sha256 and identity.pinned,
+        model_notice=card.notice,
+        packages=provenance.package_versions(),
+        device=str(hardware.device),
+        device_name=hardware.name,
+        precision=hardware.precision,
+        profile=profile.name,
+    )
 
 
 def record_of(job: Job, request: Request, build: Build, passes: Sequence[StoredPass], error: str | None) -> Record:

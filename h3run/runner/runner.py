@@ -8,15 +8,12 @@ from pathlib import Path
 from threading import Event
 from typing import Any, Literal
 
-import torch
-
 from h3run import limits
 from h3run.documents import errors_in
-from h3run.errors import H3RunError, InputError, RunError, is_disk_full
+from h3run.errors import H3RunError, InputError, RunError
 from h3run.files import file_sha256
 from h3run.loader.card import is_full_size, read_card
 from h3run.loader.lora_choices import LoraChoice, parse_loras
-from h3run.loader.pin import load_pin
 from h3run.loader.weights import locate
 from h3run.model.hardware import choose_hardware
 from h3run.model.model import Description, Model
@@ -24,20 +21,20 @@ from h3run.model.profiles import DEFAULT_PROFILE, load_profile
 from h3run.model.sources import open_loras, open_sources, original_lora
 from h3run.model.tensor_cache import TensorCache
 from h3run.progress import Progress, cancellable, log, silent, stop_if
-from h3run.record import provenance
 from h3run.record.differences import build_differences, run_differences
 from h3run.record.naming import video_paths
 from h3run.record.outputs import RunFiles, Saving
 from h3run.record.ownership import SideFiles
-from h3run.record.record import Build, FurtherLora, Record, Request
+from h3run.record.record import Build, Record, Request
 from h3run.record.video import embedded_record
 from h3run.record.workspace import Workspace
 from h3run.resources import cache_folder
 from h3run.routing.patch import DEFAULT_PATCH, Patch, load_patch
 from h3run.runner.chain import Chain
+from h3run.runner.failures import explain_failure
 from h3run.runner.job import Job, prepare
 from h3run.runner.joining import publish
-from h3run.runner.recording import record_of
+from h3run.runner.recording import build_of, record_of
 from h3run.runner.request import PassRequest, request_of, tokenize
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.store import PassStore, StoredPass
@@ -45,15 +42,7 @@ from h3run.schedule.explain import describe_losses
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.reading import TimelineSource
 
-_DECIDES_CACHED_TENSORS = {
-    "source_sha256",
-    "weights_sha256",
-    "lora_sha256",
-    "loras",
-    "packages",
-    "device_name",
-    "precision",
-}
+_ANY_PATCH_OR_PROFILE = {"patch_sha256": None, "profile": None}  # they share embeddings and modulation tables
 
 
 @dataclass(frozen=True)
@@ -94,7 +83,7 @@ class Runner:
         self._patch = patch if isinstance(patch, Patch) else load_patch(patch)
         loras = parse_loras(loras)
         self.card = read_card(model, loras)
-        self._shifts = _given_shifts(video_shift=video_shift, audio_shift=audio_shift)
+        self.shifts = _given_shifts(video_shift=video_shift, audio_shift=audio_shift)
         chosen_profile = load_profile(profile)
         hardware = choose_hardware(device, precision, chosen_profile)
         if not hardware.is_cuda and is_full_size(model):
@@ -105,45 +94,20 @@ class Runner:
                 )
             log.warning("the full-size model is to run on a CPU, where a clip of the usual size takes days")
         self._weights = weights = locate(model, checkpoint, loras)
-        sources, lora_sources = open_sources(weights), open_loras(weights)
-        identity, pin = weights.identify(progress), load_pin()
-        further = zip(identity.further_sha256s, weights.further, strict=True)
-        self.build = Build(
-            version=provenance.version(),
-            source_sha256=provenance.source_sha256(),
-            commit=provenance.commit(),
-            upstream_commit=pin.upstream_commit,
-            patch_sha256=self._patch.sha256,
-            lora_sha256=identity.lora_sha256,
-            loras=[FurtherLora(sha256=sha256, strength=lora.strength) for sha256, lora in further],
-            weights_sha256=identity.weights_sha256,
-            weight_files=identity.files,
-            pinned=self._patch.sha256 == pin.patch_sha256 and identity.pinned,
-            model_notice=self.card.notice,
-            packages=provenance.package_versions(),
-            device=str(hardware.device),
-            device_name=hardware.name,
-            precision=hardware.precision,
-            profile=chosen_profile.name,
+        sources, lora_sources = open_sources(weights), open_loras(weights)  # before hashing, which takes far longer
+        self.build = build_of(weights, weights.identify(progress), self._patch, self.card, hardware, chosen_profile)
+        description = Description(
+            configs=replace(weights.configs, **self.shifts),
+            sources=sources,
+            loras=lora_sources,
+            rules=self._patch.rules,
+            hardware=hardware,
+            profile=chosen_profile,
+            cache=TensorCache(cache_folder() / "tensors", self.build.bearing_on_bits() | _ANY_PATCH_OR_PROFILE),
+            resident_blocks=resident_blocks,
+            origins={part: paths[0] for part, paths in weights.files.parts.items()},
         )
-        cache = TensorCache(cache_folder() / "tensors", self.build.model_dump(include=_DECIDES_CACHED_TENSORS))
-        configs, origins = (
-            replace(weights.configs, **self._shifts),
-            {part: it[0] for part, it in weights.files.parts.items()},
-        )
-        self.model = Model(
-            Description(
-                configs,
-                sources,
-                lora_sources,
-                self._patch.rules,
-                hardware,
-                chosen_profile,
-                cache,
-                resident_blocks,
-                origins,
-            )
-        )
+        self.model = Model(description)
         self.model.loras.refuse_renamed(lambda: original_lora(weights))
 
     def generate(
@@ -256,7 +220,7 @@ class Runner:
             model=self._weights.model,
             checkpoint=self._weights.checkpoint,
             loras=[lora.name for lora in self._weights.further],
-            **self._shifts,
+            **self.shifts,
             patch=self._patch.name,
             patch_text=self._patch.text,
         )
@@ -290,16 +254,3 @@ def _tell_of_other_builds(workspace: Workspace, request: Request, build: Build, 
             f"{video}: its finished passes ({passes}) are from another build ({'; '.join(differences[0])}), so it "
             "starts again. To go on from them, stop now and use that build"
         )
-
-
-def explain_failure(error: Exception) -> str:
-    again = "then give the same command again: finished passes are kept"
-    if isinstance(error, H3RunError):
-        return str(error)
-    if isinstance(error, torch.OutOfMemoryError):
-        return f"out of GPU memory. Stop other programs on the card or lower `resident_blocks`, {again}"
-    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-        return f"out of RAM. Free some, {again}"
-    if is_disk_full(error):
-        return f"the disk is full. Free some space, {again}"
-    return f"{type(error).__name__}: {error}"

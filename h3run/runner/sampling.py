@@ -1,6 +1,7 @@
 """The denoising loop."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
@@ -48,9 +49,12 @@ def velocity_of(
 
     def velocity(latents: Latents, step: int) -> Latents:
         step_tables = tables[step].to(device)
-        positive, *negative = (
-            branch.velocity(latents, transformer.blocks, step_tables, embedded_times[step]) for branch in branches
-        )
+
+        def along(branch: Branch) -> Latents:
+            with closing(iter(transformer.blocks)) as blocks:
+                return branch.velocity(latents, blocks, step_tables, embedded_times[step])
+
+        positive, *negative = map(along, branches)
         return Latents(*map(partial(guided, scale=guidance), positive, *negative)) if negative else positive
 
     return velocity
