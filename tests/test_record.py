@@ -212,6 +212,15 @@ def test_a_stored_record_of_format_1_opens_whole_and_verifies():
     assert list(statuses(STORED / "chained.mp4").values()) == ["holds"] * 5 + ["not checked"]
 
 
+def test_a_stored_record_of_format_2_opens_whole_verifies_and_replays(cli):
+    files = RunFiles(ROOT / "tests/fixtures/format-2/embedded.mp4")
+    stored = json.loads(files.record.read_text(encoding="utf-8"))
+    del stored["record_sha256"]
+    assert within(stored, files.read_record().model_dump(mode="json"))
+    assert list(statuses(files.video).values()) == ["holds"] * 5 + ["not checked"]
+    assert cli("replay", files.video, "--out", "again.mp4", "--json").json["status"] == "ok"
+
+
 def test_a_stored_record_of_format_1_replays(cli):
     assert cli("replay", STORED / "chained.mp4", "--out", "again.mp4", *ON_TINY, "--json").json["status"] == "ok"
 

@@ -44,22 +44,14 @@ class Routes:
         self.handle = torch.zeros(1, device=device)
         _routes_by_address[self.handle.data_ptr()] = self
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        kernel: str,
-        spare_columns: int = 0,
-        gains: Sequence[Tensor | None] = (None, None, None),
-    ) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, kernel: str, spare_columns: int = 0) -> Tensor:
         """[rows, heads, dim] three times, to [rows, heads · dim + spare_columns]. Only the masked path has gradients.
 
-        The spare columns are left for the next layer to fill. `gains` are those of any norms that made q, k and v.
+        The spare columns are left for the next layer to fill.
         """
         fp8_inputs = []
         if kernel in FP8_FORM_OF.values():  # here, where it compiles into the kernels that make q and k
-            rounded, scales = zip(*map(heads_to_fp8, (q, k, v), gains), strict=True)
+            rounded, scales = zip(*map(heads_to_fp8, (q, k, v)), strict=True)
             fp8_inputs = [*rounded, *scales]
         if torch.compiler.is_compiling():
             return _attend_by_handle(q, k, v, fp8_inputs, self.handle, kernel, spare_columns)

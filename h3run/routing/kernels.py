@@ -49,12 +49,10 @@ def to_fp8(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
     return (values.float() / scale).clamp(-_FP8_MAX, _FP8_MAX).to(FP8), scale
 
 
-def heads_to_fp8(values: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor]:
-    """With a scale for each head, [1, heads]. If an RMS norm made the values, its `gain` spares a pass over them."""
-    _, heads, dim = values.shape
-    # No channel passes the length of its whole head, which the norm bounds and a rotation keeps. Otherwise one axis
-    # at a time: a single long reduction with few outputs would leave most of a GPU idle.
-    largest = values.abs().amax(2).amax(0) if gain is None else (gain.abs().amax().float() * dim**0.5).repeat(heads)
+def heads_to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
+    """With a scale for each head, [1, heads]."""
+    # One axis at a time: the first compiles into the norm's kernel, and one long reduction would leave a GPU idle.
+    largest = values.abs().amax(2).amax(0)
     rounded, scale = to_fp8(values, largest[:, None])
     return rounded, scale.view(1, -1)
 

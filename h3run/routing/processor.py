@@ -29,14 +29,13 @@ class RoutedProcessor:
         if rotary_emb is not None:
             q, k = _rotate(q, *rotary_emb), _rotate(k, *rotary_emb)
         spare_columns = getattr(attn.to_out[0], "spare_columns", 0)
-        gains = attn.norm_q.weight, attn.norm_k.weight, None
-        return attn.to_out[0](self.attend(q, k, v, attention_mask, spare_columns, gains))[None]
+        return attn.to_out[0](self.attend(q, k, v, attention_mask, spare_columns))[None]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, routes: Routes | None, *options: Any) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, routes: Routes | None, spare_columns: int = 0) -> Tensor:
         """The refiner's blocks have no routes: they are kept apart by what they are given."""
         if routes is None:
             return plain_attention(q, k, v).flatten(1)
-        return routes.attend(q, k, v, self.kernel, *options)
+        return routes.attend(q, k, v, self.kernel, spare_columns)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
