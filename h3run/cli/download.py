@@ -10,6 +10,7 @@ from h3run.cli.progress import ProgressLines
 from h3run.errors import InputError
 from h3run.loader.folder import is_fl2va
 from h3run.loader.layouts import COMPACT
+from h3run.loader.lora_choices import TURBO
 
 
 def download(
@@ -27,7 +28,6 @@ def download(
     """Fetch the pinned weights into the Hugging Face cache, and check them. Given again, it goes on."""
     from h3run.loader import download as weights
     from h3run.loader.hub import page_of, snapshot_folder
-    from h3run.loader.loras import TURBO
     from h3run.loader.pin import load_pin
     from h3run.resources import free_disk_bytes
 

@@ -11,18 +11,23 @@ from typing import Any, NoReturn
 import typer
 
 _SETTINGS = (
-    *(
-        "actions",
-        "allow_different_weights",
-        "checkpoint",
-        "embed_record",
-        "first_frame",
-        "fps",
-        "memory_cap",
-        "model",
-        "out",
-    ),
-    *("overwrite", "precision", "profile", "resident_blocks", "timeline", "unit", "audio_shift", "video_shift"),
+    "actions",
+    "allow_different_weights",
+    "audio_shift",
+    "checkpoint",
+    "embed_record",
+    "first_frame",
+    "fps",
+    "memory_cap",
+    "model",
+    "out",
+    "overwrite",
+    "precision",
+    "profile",
+    "resident_blocks",
+    "timeline",
+    "unit",
+    "video_shift",
 )
 _FLAGS = {name: f"--{name.replace('_', '-')}" for name in _SETTINGS} | {"prompt": "--scene-prompt", "loras": "--lora"}
 

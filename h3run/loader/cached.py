@@ -6,8 +6,8 @@ from pathlib import Path
 from h3run.errors import InputError, RunError
 from h3run.files import file_sha256
 from h3run.loader import hub
-from h3run.loader.download import WHOLE_DOWNLOAD_BYTES, compact_files, config_files, download
-from h3run.loader.folder import FL2VA, is_fl2va, needed_files
+from h3run.loader.download import WHOLE_DOWNLOAD_BYTES, compact_files, config_files, download, layout_listing
+from h3run.loader.folder import FL2VA, needed_files
 from h3run.loader.layouts import COMPACT, MINI, ModelFiles, in_diffusers_layout, in_fl2va_layout, of_single_files
 from h3run.loader.pin import load_pin
 from h3run.progress import silent
@@ -59,12 +59,11 @@ def _whole(folder: Path, fl2va: bool) -> list[str]:
             raise _not_cached(f"the pinned model's {missing[0]}")
         return names
 
-    listing = hub.listing(load_pin().base, covering=FL2VA if fl2va else "")
-    names = [name for name in listing if is_fl2va(name) == fl2va]
-    for name in all_present([name for name in names if not name.endswith(".safetensors")]):
+    listing = layout_listing(fl2va)
+    for name in all_present([name for name in listing if not name.endswith(".safetensors")]):
         if not listing[name].matches(folder / name, file_sha256(folder / name)):  # now, since they are read first
             raise mismatch(folder / name)
-    names = all_present(needed_files(folder, names))
+    names = all_present(needed_files(folder, listing))
     for name in names:
         if (folder / name).stat().st_size != listing[name].size:
             raise mismatch(folder / name)

@@ -87,15 +87,19 @@ def config_files() -> list[PinnedFile]:
     return [PinnedFile(base, name, listed) for name, listed in hub.listing(base).items() if is_config(name)]
 
 
+def layout_listing(fl2va: bool) -> hub.Listing:
+    """The pinned model's files in one of its two layouts."""
+    listing = hub.listing(load_pin().base, covering=FL2VA if fl2va else "")
+    return {name: listed for name, listed in listing.items() if is_fl2va(name) == fl2va}
+
+
 def _layout_files(fl2va: bool) -> list[PinnedFile]:
     """Fetches the tensor indexes, a few hundred kB, because they tell which shards are never read."""
-    base = load_pin().base
-    listing = hub.listing(base, covering=FL2VA if fl2va else "")
-    names = [name for name in listing if is_fl2va(name) == fl2va]
-    for index in (PinnedFile(base, name, listing[name]) for name in filter(is_index, names)):
+    base, listing = load_pin().base, layout_listing(fl2va)
+    for index in (PinnedFile(base, name, listing[name]) for name in filter(is_index, listing)):
         if not index.is_here or not index.listed.matches(index.path, file_sha256(index.path)):
             index.fetch()
-    return [PinnedFile(base, name, listing[name]) for name in needed_files(hub.snapshot_folder(base), names)]
+    return [PinnedFile(base, name, listing[name]) for name in needed_files(hub.snapshot_folder(base), listing)]
 
 
 def missing_bytes(files: Iterable[PinnedFile]) -> int:

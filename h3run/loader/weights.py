@@ -51,8 +51,9 @@ class Weights:
             expected[self.lora] = pin.lora.sha256
         if self.model == COMPACT:
             expected |= {self.files.parts[part][0]: file.sha256 for part, file in pin.compact.items()}
-        for path in (path for path, sha256 in expected.items() if digests[path] != sha256):
-            raise mismatch(path)
+        for path, sha256 in expected.items():
+            if digests[path] != sha256:
+                raise mismatch(path)
         if self.model is None and (differing := self._differing(files)):
             raise mismatch(named.get(differing[0], Path(differing[0])))
 

@@ -10,6 +10,7 @@ from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_c
 from torch import Tensor
 
 from h3run.errors import InputError
+from h3run.model import pruned
 from h3run.model.quantized import Quantized, Weight
 from h3run.model.tensors import TensorSource, Wanted
 
@@ -29,7 +30,7 @@ _VAE_NAMES = {
 def transformer_rule(config: Any, is_interleaved: bool) -> Rule:
     def rule(name: str, rows: Tensor) -> dict[str, Tensor]:
         if name == "adaln_t_table":
-            return {"time_embedder.table": rows}
+            return {pruned.TABLE: rows}
         order = "interleaved" if is_interleaved else "stacked"
         return convert_minimax_h3_transformer_checkpoint_to_diffusers({name: rows}, config, qkv_layout=order)
 

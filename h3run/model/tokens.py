@@ -1,9 +1,9 @@
 """The head's and the clauses' tokens, and the layout that they give."""
 
-import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -11,8 +11,10 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil
 
+from h3run.files import json_sha256
 from h3run.routing.layout import Layout, audio_steps
 from h3run.schedule import grid
+from h3run.schedule.first_frame import pixels_sha256
 
 _PICTURE_LABEL = "<Picture 1>: "
 _PROMPT_TAGS = (
@@ -35,9 +37,9 @@ class Tokens:
     clauses: list[tuple[int, ...]]
     layout: Layout
 
-    @property
+    @cached_property
     def head_sha256(self) -> str:
-        return hashlib.sha256(repr((self.head, self.image.size)).encode() + self.image.tobytes()).hexdigest()
+        return json_sha256([self.head, self.image.size, pixels_sha256(self.image)])
 
 
 def clause_input(ids: Sequence[int]) -> dict[str, Tensor]:

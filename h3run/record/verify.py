@@ -13,7 +13,7 @@ from h3run.files import file_sha256, json_sha256
 from h3run.loader.pin import load_pin
 from h3run.record.outputs import RunFiles
 from h3run.record.record import CHECKSUM, Record, mask_hashes, parse_record
-from h3run.record.video import embedded_record, streams_of
+from h3run.record.video import Streams, embedded_record, streams_of
 from h3run.routing.layout import Layout, audio_steps
 from h3run.routing.patch import Patch
 from h3run.schedule import grid
@@ -64,7 +64,10 @@ def pictures_match(video: Path, record: Record) -> bool | None:
     """None if nothing speaks against it, but the record has no hash to tell by: inside a video, format 1 has none."""
     if record.result.video_sha256 and record.result.video_sha256 == file_sha256(video):
         return True
-    streams = streams_of(video)
+    return _streams_match(streams_of(video), record)
+
+
+def _streams_match(streams: Streams, record: Record) -> bool | None:
     if record.result.pictures_sha256:
         return streams.pictures_sha256 == record.result.pictures_sha256
     size = validate(Timeline, record.request.timeline).size(Defaults())
@@ -77,9 +80,10 @@ def _video(files: RunFiles, record: Record) -> Finding:
         if file_sha256(files.video) != record.result.video_sha256:
             return "fails", "its SHA-256 is not the recorded one"
         return "holds", "its SHA-256 is the recorded one"
-    if (match := pictures_match(files.video, record)) is None:
+    streams = streams_of(files.video)
+    if (match := _streams_match(streams, record)) is None:
         return "not checked", f"its hash is kept only in {files.record.name}, which is not here"
-    if not match or streams_of(files.video).sound_sha256 != record.result.sound_sha256:
+    if not match or streams.sound_sha256 != record.result.sound_sha256:
         return "fails", "it was cut, changed or encoded again after the record inside it was written"
     return "holds", "its pictures and sound have the hashes that are recorded inside it"
 

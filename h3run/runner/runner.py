@@ -150,9 +150,9 @@ class Runner:
             return True
         files.check_writable()
         side.check(job.first_frame, saving, inputs or [job.image_path])
-        if not saving.overwrite and not workspace.finished_passes:  # or an interrupted run is about to finish it
-            for orphan in filter(side.is_ours, (files.latents, files.overlay)):
-                raise InputError(f"{orphan} is left from an earlier video. Move it, or replace it with `overwrite`")
+        may_replace = saving.overwrite or workspace.finished_passes  # an interrupted run is about to finish its video
+        if not may_replace and (orphan := next(filter(side.is_ours, (files.latents, files.overlay)), None)):
+            raise InputError(f"{orphan} is left from an earlier video. Move it, or replace it with `overwrite`")
         with errors_in(path):
             tokenize(self.model, self.first_request(job))
         files.check_room(job.disk_bytes)
