@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 def time_command(seconds: float, folder: Path) -> None:
     video = folder / f"{seconds}.mp4"
-    flags = ["--model", "mini", "--device", "cpu", "--duration", str(seconds), "--out", str(video)]
+    flags = ["--model", "mini", "--device", "cpu", "--duration", str(seconds), "--out", str(video), "--no-reuse"]
     started = time.perf_counter()
     command = [sys.executable, "-m", "h3run", "generate", str(EXAMPLES / "preset.json"), *flags]
     subprocess.run(command, capture_output=True, check=True)
@@ -36,7 +36,7 @@ def main(
         runner = h3run.Runner("mini", "cpu")
         for name in examples:
             started = time.perf_counter()
-            runner.generate(EXAMPLES / f"{name}.json", scratch)
+            runner.generate(EXAMPLES / f"{name}.json", scratch, reuse=False)
             print(f"Python, {name}.json: {time.perf_counter() - started:.2f} s")
 
 

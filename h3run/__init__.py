@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from h3run.errors import Cancelled, H3RunError, InputError, RunError
+from h3run.errors import Busy, Cancelled, H3RunError, InputError, RunError
 from h3run.schedule.plan import Plan
 from h3run.schedule.planner import plan
 from h3run.schedule.reading import load_timeline
@@ -11,11 +11,16 @@ from h3run.schedule.timeline import Segment, Timeline
 
 if TYPE_CHECKING:
     from h3run.experiment.evaluate import evaluate
+    from h3run.record.index import index
     from h3run.record.verify import verify
-    from h3run.runner.runner import Run, Runner
+    from h3run.runner.destination import Run
+    from h3run.runner.footage import Footage, Video
+    from h3run.runner.runner import Runner
 
 __all__ = [
+    "Busy",
     "Cancelled",
+    "Footage",
     "H3RunError",
     "InputError",
     "Plan",
@@ -24,7 +29,9 @@ __all__ = [
     "Runner",
     "Segment",
     "Timeline",
+    "Video",
     "evaluate",
+    "index",
     "load_timeline",
     "plan",
     "verify",
@@ -32,9 +39,12 @@ __all__ = [
 
 # Imported on first use, so that planning pays for neither torch nor OpenCV.
 _LAZY = {
-    "Run": "runner.runner",
+    "Footage": "runner.footage",
+    "Run": "runner.destination",
     "Runner": "runner.runner",
+    "Video": "runner.footage",
     "evaluate": "experiment.evaluate",
+    "index": "record.index",
     "verify": "record.verify",
 }
 

@@ -71,12 +71,12 @@ def validate(model: type[Model], given: object) -> Model:
         raise InputError("\n  ".join(mistakes)) from None
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
+def read_text(path: Path, errors: str = "strict", most_bytes: int = limits.FILE_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(limits.FILE_BYTES + 1)
-        if len(content) > limits.FILE_BYTES:
-            raise InputError(f"the file is larger than the limit of {limits.FILE_BYTES // 2**20} MiB")
+            content = file.read(most_bytes + 1)
+        if len(content) > most_bytes:
+            raise InputError(f"the file is larger than the limit of {most_bytes // 2**20} MiB")
         return content.decode(json.detect_encoding(content), errors)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
@@ -84,14 +84,15 @@ def read_text(path: Path, errors: str = "strict") -> str:
         raise InputError(f"byte {error.start} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, is_one_line: bool = False) -> Any:
     if not text.strip():
         raise InputError("the file is empty")
     try:
         # Objects arrive as tuples of pairs, so that a repeated key is still there to be found.
         return _checked(json.loads(text, object_pairs_hook=tuple), ())
     except json.JSONDecodeError as error:
-        raise InputError(f"not valid JSON at line {error.lineno}, column {error.colno}: {_cause(error)}") from None
+        line = "" if is_one_line else f"line {error.lineno}, "
+        raise InputError(f"not valid JSON at {line}column {error.colno}: {_cause(error)}") from None
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except ValueError as error:

@@ -20,6 +20,10 @@ class RunError(H3RunError, RuntimeError):
     """A valid request failed. The command exits 1."""
 
 
+class Busy(RunError):
+    """Another process is making this video."""
+
+
 class Cancelled(BaseException):
     """The caller stopped the work. Like KeyboardInterrupt it is no failure, and passes `except Exception`."""
 

@@ -1,6 +1,7 @@
 """Input past these limits is refused before any work is done. docs/timeline.md states them."""
 
 FILE_BYTES = 64 * 2**20
+MANIFEST_BYTES = 512 * 2**20
 NESTING = 16
 VIDEO_SECONDS = 3600
 PASS_FRAMES = 481
@@ -16,3 +17,4 @@ STEPS = 500
 SHIFT = 100
 FPS = 1000
 SEEDS = 10_000
+RUNS = 1_000_000

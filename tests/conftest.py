@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 # Before huggingface_hub reads them: no test may use the real cache, a real token or the network.
 _home = tempfile.TemporaryDirectory(prefix="h3run-tests-")
@@ -8,6 +9,9 @@ for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_TOKEN_PATH", "TORCHINDUCTOR_CACHE_
 for _name in [name for name in os.environ if name.startswith("H3RUN_")]:
     del os.environ[_name]
 os.environ |= {"HF_HOME": _home.name, "HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+# A file where the cache of passes would be, so that a test makes its own passes unless it asks for `caching`.
+Path(_home.name, "h3run").mkdir()
+Path(_home.name, "h3run", f"passes-{os.getuid()}").touch()
 
 import shutil  # noqa: E402
 import signal  # noqa: E402
@@ -46,6 +50,12 @@ def cli(monkeypatch, capsys, tmp_path):
         return Outcome(ended.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def caching(monkeypatch, tmp_path):
+    monkeypatch.setenv("H3RUN_CACHE", str(tmp_path / ".cache"))
+    return tmp_path / ".cache"
 
 
 @pytest.fixture(scope="session")

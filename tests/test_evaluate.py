@@ -8,7 +8,8 @@ import pytest
 from support import EXAMPLES, ON_MINI, segments, small, write_json
 
 import h3run
-from h3run.record.video import SilentWriter, read_frames
+from h3run.record.frames import read_frames
+from h3run.record.video import SilentWriter
 
 FRAMES, SWITCH = 73, 34
 two_sizes = pytest.mark.parametrize("size", [(128, 96), (832, 480)])
@@ -130,6 +131,6 @@ def test_the_overlay_lights_the_current_keys_and_leaves_the_original_clean(cli, 
     assert cli("generate", "t.json", *ON_MINI, "--overlay").code == 0
     assert "fails" not in cli("verify", "generated.mp4").out
     frames = list(read_frames(tmp_path / "generated.overlay.mp4"))
-    panel = np.stack(frames)[:, 4 * 96 :]
+    panel = np.stack(frames)[:, -96:]
     w_is_lit, l_is_lit = (panel[:, y, x, 2] > 200 for x, y in ((44, 14), (212, 44)))
     assert w_is_lit.tolist() == [True] * 9 + [False] * 13 and (l_is_lit == ~w_is_lit).all()

@@ -13,8 +13,8 @@ import h3run
 from h3run.model import hardware
 from h3run.model.model import Model
 from h3run.model.vaes import Vaes
-from h3run.record.naming import video_paths
-from h3run.record.video import read_frames
+from h3run.record.frames import read_frames
+from h3run.record.naming import timeline_names, video_paths
 from h3run.runner import chain
 from h3run.schedule.grid import pass_seed
 
@@ -113,7 +113,7 @@ def test_a_job_too_large_for_the_memory_fails_alone(cli, tmp_path, monkeypatch):
     ("timelines", "seeds", "out", "expected"),
     [
         (["a.json"], [], None, ["generated.mp4"]),
-        (["a.json"], [3], "out", ["out/a.mp4"]),
+        (["a.json"], [3], "out", ["out/a-seed3.mp4"]),
         (["a.json"], [0, 7], None, ["a-seed0.mp4", "a-seed7.mp4"]),
         (["a.v1.json", "a.v2.json"], [], None, ["a.v1.mp4", "a.v2.mp4"]),
         (["x/a.json", "y/A.json", "b.json"], [], "out", ["out/x-a.mp4", "out/y-A.mp4", "out/b.mp4"]),
@@ -122,12 +122,13 @@ def test_a_job_too_large_for_the_memory_fails_alone(cli, tmp_path, monkeypatch):
     ],
 )
 def test_names_do_not_collide(timelines, seeds, out, expected):
-    assert video_paths([name and Path(name) for name in timelines], seeds, out) == list(map(Path, expected))
+    names = timeline_names([name and Path(name) for name in timelines])
+    assert video_paths(names, seeds, out) == list(map(Path, expected))
 
 
 def test_the_same_timeline_twice_is_refused():
     with pytest.raises(h3run.InputError, match="each timeline once"):
-        video_paths([Path("a.json"), Path("a.json")], [], None)
+        timeline_names([Path("a.json"), Path("a.json")])
 
 
 def test_a_b_a_gives_the_same_a_twice_on_one_load(tmp_path):

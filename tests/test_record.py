@@ -199,7 +199,7 @@ def test_a_record_holds_its_plan_as_the_command_prints_it(cli, runner, tmp_path)
     timeline = write_json(tmp_path / "t.json", small(**segments((0.1, 1, "W"), (1.05, 2, "S")), steps=1))
     record = runner.generate(timeline, tmp_path / "v.mp4").read_record()
     assert record.plan.model_dump(mode="json") == cli("plan", timeline, "--json").json
-    assert record.plan.as_plan() == h3run.plan(timeline)
+    assert record.whole_plan() == h3run.plan(timeline)
 
 
 def test_a_stored_record_of_format_1_opens_whole_and_verifies():

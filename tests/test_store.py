@@ -17,12 +17,12 @@ from h3run.runner.store import PassStore
 @pytest.fixture
 def stored(runner, tmp_path):
     request, made = request_for(runner, small()), one_pass(runner, small())
-    PassStore(tmp_path, runner.build).add(request, made, b"a video")
+    PassStore(tmp_path, runner.build, reuse=True).add(request, made, b"a video")
     return request, made.notes.made.kernels
 
 
 def test_every_part_of_the_request_and_every_kernel_is_in_the_key(runner, tmp_path, stored):
-    (request, kernels), store = stored, PassStore(tmp_path, runner.build)
+    (request, kernels), store = stored, PassStore(tmp_path, runner.build, reuse=True)
     assert store.find(request, kernels).array("mp4").tobytes() == b"a video"
     changes = {
         "prompt": "A cat.",
@@ -43,11 +43,11 @@ def test_every_part_of_the_request_and_every_kernel_is_in_the_key(runner, tmp_pa
 )
 def test_another_profile_precision_lora_patch_or_weight_misses(tmp_path, stored, options):
     model = shutil.copytree(TINY, tmp_path / "moved")
-    assert PassStore(tmp_path, h3run.Runner(model, "cpu", resident_blocks=0).build).find(*stored)
+    assert PassStore(tmp_path, h3run.Runner(model, "cpu", resident_blocks=0).build, reuse=True).find(*stored)
     if not options:
         weights = model / "audio_vae/diffusion_pytorch_model.safetensors"
         weights.write_bytes(weights.read_bytes()[:-1] + b"!")
-    assert not PassStore(tmp_path, h3run.Runner(model, "cpu", **options).build).find(*stored)
+    assert not PassStore(tmp_path, h3run.Runner(model, "cpu", **options).build, reuse=True).find(*stored)
 
 
 def test_a_run_that_gave_up_a_kernel_still_resumes(tmp_path, monkeypatch):

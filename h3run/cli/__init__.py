@@ -9,7 +9,23 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from h3run.cli import bench, convert, doctor, download, evaluate, experiment, generate, plan, reference, replay, verify
+from h3run.cli import (
+    bench,
+    cache,
+    convert,
+    doctor,
+    download,
+    evaluate,
+    experiment,
+    extend,
+    generate,
+    index,
+    plan,
+    reference,
+    replay,
+    verify,
+)
+from h3run.cli.options import with_groups
 from h3run.cli.output import SayHandler, in_flags, say
 from h3run.cli.stopping import stopping_on_signals
 from h3run.errors import H3RunError, InputError
@@ -44,11 +60,12 @@ app = typer.Typer(
 )
 for panel, commands in {
     "Timelines": (plan.plan, convert.convert, reference.presets, reference.schema),
-    "Videos": (generate.generate, verify.verify, replay.replay, evaluate.evaluate, experiment.experiment),
-    "This machine": (download.download, doctor.doctor, bench.bench),
+    "Videos": (generate.generate, extend.extend, index.index),
+    "Proof": (verify.verify, replay.replay, evaluate.evaluate, experiment.experiment),
+    "This machine": (download.download, doctor.doctor, bench.bench, cache.cache),
 }.items():
     for command in commands:
-        app.command(cls=_BareFlags, rich_help_panel=panel)(command)
+        app.command(cls=_BareFlags, rich_help_panel=panel)(with_groups(command))
 
 
 def _show_version(asked: bool) -> None:

@@ -15,12 +15,12 @@ def doctor(
     model: options.Model = None,
     checkpoint: options.Checkpoint = None,
     device: options.Device = None,
-    profile: options.Profile = DEFAULT_PROFILE,
+    profile: options.Profile = None,
     as_json: options.Json = False,
 ) -> None:
     """Check that this machine can run the model, and say what to do if not. Exits 1 if a check fails."""
     from h3run.machine.doctor import Doctor
 
     with showing_progress() as progress:
-        checks = list(Doctor(model, checkpoint, device, profile, progress).examine(rehash))
+        checks = list(Doctor(model, checkpoint, device, profile or DEFAULT_PROFILE, progress).examine(rehash))
     end_with_checks(checks, any(check.status == "fail" for check in checks), as_json)

@@ -1,147 +1,94 @@
 """h3run generate"""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from h3run import limits
 from h3run.cli import options
-from h3run.cli.output import in_flags, say, show, show_json
+from h3run.cli.output import say
 from h3run.cli.progress import showing_progress
-from h3run.cli.stopping import STOPPING
-from h3run.errors import H3RunError
+from h3run.cli.runs import run_all, show_runs, summarize
+from h3run.errors import InputError
 from h3run.loader.card import read_card
 from h3run.model.processes import Processes
-from h3run.model.profiles import DEFAULT_PROFILE
-from h3run.routing.patch import DEFAULT_PATCH
-from h3run.schedule.explain import describe_losses
+from h3run.schedule.reading import is_manifest, load_timeline
+from h3run.schedule.timeline import Defaults
 
 if TYPE_CHECKING:
-    from h3run.runner.runner import Run
+    from h3run.runner.clips import Clip
+    from h3run.runner.job import Job
 
 
 def generate(
+    *,
     timelines: Annotated[
-        list[Path] | None, typer.Argument(help="Timelines. With none, the flags give the whole request.")
+        list[Path] | None,
+        typer.Argument(help="Timelines, or .jsonl manifests of them. With none, the flags give the whole request."),
     ] = None,
     first_frame: options.FirstFrame = None,
-    prompt: options.Prompt = None,
-    preset: options.Preset = None,
-    actions: options.Actions = None,
-    num_frames: options.NumFrames = None,
-    duration: options.Duration = None,
-    steps: options.Steps = None,
+    actions: options.ActionFlags,
+    shot: options.ShotFlags,
     seed: options.Seed = None,
     seeds: options.Seeds = None,
-    cfg_scale: options.CfgScale = None,
-    width: options.Width = None,
-    height: options.Height = None,
-    model: options.Model = None,
-    checkpoint: options.Checkpoint = None,
-    loras: options.Loras = None,
-    video_shift: options.VideoShift = None,
-    audio_shift: options.AudioShift = None,
-    patch: options.Patch = DEFAULT_PATCH,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    profile: options.Profile = DEFAULT_PROFILE,
-    resident_blocks: options.ResidentBlocks = None,
+    model: options.ModelFlags,
     out: options.Out = None,
-    overwrite: options.Overwrite = False,
-    save_latents: options.SaveLatents = False,
-    embed_record: options.EmbedRecord = False,
-    overlay: options.Overlay = False,
+    shard: options.Shard = None,
+    saving: options.SavingFlags,
     strict: options.Strict = False,
     as_json: options.Json = False,
 ) -> None:
     """Make videos, each with its record beside it. Given again, it goes on from what is finished."""
     from h3run.record.naming import video_paths
-    from h3run.record.outputs import RunFiles, Saving
-    from h3run.runner.job import prepare
+    from h3run.record.outputs import RunFiles
+    from h3run.runner.clips import CHECKED_IN_FULL, read_clips
+    from h3run.runner.job import image_paths
 
-    card, chosen_seeds = read_card(model, loras or ()), options.chosen_seeds(seed, seeds)
-    sources: list[Path | None] = [*timelines] if timelines else [None]
-    videos = video_paths(sources, chosen_seeds, out)
-    jobs, notes = [], []
-    for source in sources:
-        job = prepare(
-            source or {"preset": "forward"},
-            card.defaults,
-            strict,
-            first_frame=first_frame,
-            prompt=prompt,
-            preset=preset,
-            actions=actions,
-            num_frames=num_frames,
-            duration=duration,
-            steps=steps,
-            cfg_scale=cfg_scale,
-            width=width,
-            height=height,
-        )
-        jobs += [job.with_seed(seed) for seed in chosen_seeds] or [job]
-        if found := [*describe_losses(job.plan), *job.plan.notes, *job.notes]:
-            notes += [f"{source}:", *found] if len(sources) > 1 else found
-    for video in videos:
-        if not video.is_file():
-            RunFiles(video).check_writable()
+    card, share = read_card(model.model, model.loras or ()), options.parse_shard(shard)
+    listed_seeds = options.listed_seeds(seed, seeds)
+    overrides = asdict(actions) | asdict(shot) | {"first_frame": first_frame, "seed": seed}
+    clips = read_clips(timelines or [None], card.defaults, strict, overrides)
+    if len(clips) * len(listed_seeds) > limits.RUNS:
+        raise InputError(f"a batch is limited to {limits.RUNS:,} runs, and this has {len(clips) * len(listed_seeds):,}")
+    load_timeline(clips[0].timeline, seed=max(listed_seeds, default=None))
+    has_manifest = any(map(is_manifest, timelines or ()))
+    videos = video_paths([clip.name for clip in clips], listed_seeds, out, has_manifest)[share]
+    preparers = [_preparer(clip, card.defaults, has_manifest or len(clips) > 1) for clip in clips]
+    wanted = list(product(preparers, options.each_seed(listed_seeds)))[share]
+    for prepare in islice(dict.fromkeys(prepare for prepare, _ in wanted), CHECKED_IN_FULL):
+        prepare()
+    if missing := next((video for video in videos if not video.is_file()), None):
+        RunFiles(missing).check_writable()
     is_lead = Processes.launched().is_lead
     if is_lead:
-        say(*notes, *filter(None, [card.notice]))
+        say(*filter(None, [card.notice]))
 
-    from h3run.runner.batch import Task, run_batch
+    from h3run.runner.batch import Task
     from h3run.runner.runner import Runner
 
     with showing_progress() as progress:
-        runner = Runner(
-            model,
-            device,
-            checkpoint=checkpoint,
-            loras=loras or (),
-            video_shift=video_shift,
-            audio_shift=audio_shift,
-            patch=patch,
-            precision=precision,
-            profile=profile,
-            resident_blocks=resident_blocks,
-            progress=progress,
-        )
-        tasks = [Task(runner, job, video) for job, video in zip(jobs, videos, strict=True)]
-        runs = run_batch(
-            tasks, Saving(overwrite, save_latents, embed_record, overlay), lambda run: finish(run, overlay), STOPPING
-        )
-    if not is_lead:
-        return
-    if as_json:
-        show_json([asdict(run) | {"video": None if run.error else run.video} for run in runs])
-    elif made := [str(run.video) for run in runs if not run.error]:
-        show(*made)
-    summarize(runs)
+        runner = Runner(**model.given(), progress=progress)
+        tasks = [Task(runner, *asked, video) for asked, video in zip(wanted, videos, strict=True)]
+        runs = run_all(tasks, saving.saving(), image_paths(clip.timeline for clip in clips))
+    if is_lead:
+        show_runs(runs, as_json)
+        summarize(runs, is_shared=has_manifest or len(runs) > 1)
 
 
-def finish(run: "Run", overlay: bool) -> "Run":
-    """Draw the overlay if it is asked for, and say how the run went."""
-    if run.error:
-        run = replace(run, error=in_flags(run.error))
-    elif overlay:
-        from h3run.experiment.overlay import ensure_overlay
+def _preparer(clip: "Clip", defaults: Defaults, is_one_of_many: bool) -> Callable[[], "Job"]:
+    """It says what is lost of the clip, once."""
+    is_said = False
 
-        try:
-            say(f"overlay: {ensure_overlay(run.video)}")
-        except (H3RunError, OSError) as error:
-            run = replace(run, status="failed", error=f"the video is finished, but not its overlay: {error}")
-    words = {"ok": "made", "skipped": "already finished, for this same request", "failed": f"failed: {run.error}"}
-    say(f"{run.video}: {words[run.status]}")
-    return run
+    def prepare() -> "Job":
+        nonlocal is_said
+        job = clip.job(defaults)
+        if not is_said and (remarks := job.remarks):
+            say(*([f"{clip.place}:"] if is_one_of_many else []), *remarks)
+        is_said = True
+        return job
 
-
-def summarize(runs: Sequence["Run"]) -> None:
-    counts = Counter(run.status for run in runs)
-    if len(runs) > 1:
-        say(f"{len(runs)} runs: {counts['ok']} made, {counts['skipped']} already finished, {counts['failed']} failed")
-        say(*(f"  failed: {run.video}, see {run.record}" for run in runs if run.error))
-    if counts["failed"]:
-        raise typer.Exit(1)
+    return prepare

@@ -34,10 +34,10 @@ def plan(
     duration: options.Duration = None,
     first_frame: options.FirstFrame = None,
     model: options.Model = None,
-    patch: options.Patch = DEFAULT_PATCH,
+    patch: options.Patch = None,
 ) -> None:
     """Show what the model will be told, and what is lost on the way. Needs no weights."""
-    source = timeline or {"preset": "forward"}
+    source, patch = timeline or {"preset": "forward"}, patch or DEFAULT_PATCH
     loaded = load_timeline(
         source, preset=preset, actions=actions, num_frames=num_frames, duration=duration, first_frame=first_frame
     )

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from h3run.experiment.results import ArmResult, Results, RunResult
 from h3run.files import json_sha256, write_whole
 from h3run.loader.card import is_full_size, read_card
 from h3run.loader.layouts import COMPACT
-from h3run.loader.lora_choices import TURBO, parse_loras
+from h3run.loader.lora_choices import has_turbo
 from h3run.progress import Progress
 from h3run.record.outputs import RunFiles
 from h3run.record.record import before_any_path
 from h3run.runner.batch import Task
+from h3run.runner.destination import Run
 from h3run.runner.job import Job, prepare
-from h3run.runner.runner import Run, Runner
+from h3run.runner.runner import Runner
 from h3run.schedule.explain import describe_losses
 from h3run.schedule.first_frame import pixels_sha256
 
@@ -103,8 +104,9 @@ class Experiment:
         RunFiles(self.folder / "any.mp4").check_writable()
         write_whole(self.folder / DEFINITION, json.dumps({"sha256": self.sha256, **self._fixed}, indent=1))
         by_runner = sorted(self.jobs, key=lambda arm: list(self._runners.values()).index(self._runners[arm]))
+        prepared = {arm: partial(self.jobs.__getitem__, arm) for arm in self.jobs}
         return [
-            Task(self._runners[arm], self.jobs[arm].with_seed(seed), self._video(arm, seed))
+            Task(self._runners[arm], prepared[arm], seed, self._video(arm, seed))
             for arm in by_runner
             for seed in self.definition.seeds
         ]
@@ -157,10 +159,9 @@ class Experiment:
     def _judge(self, arm: Arm, seed: int, runs: Mapping[Path, Run]) -> RunResult:
         run, job = runs[self._video(arm.name, seed)], self._judged_by(arm)
         record = run.record.relative_to(self.folder).as_posix()
-        if run.error:
-            return RunResult(
-                seed=seed, outcome="run failed", video=None, record=record, error=before_any_path(run.error)
-            )
+        if not run.is_finished:
+            error = before_any_path(run.error or "another run is making it right now")
+            return RunResult(seed=seed, outcome="run failed", video=None, record=record, error=error)
         evaluation = evaluate(run.video, job.timeline, self.definition.criteria)
         other = runs.get(self._video(against(self.definition, arm) or "", seed))
         return RunResult(
@@ -169,7 +170,7 @@ class Experiment:
             video=run.video.relative_to(self.folder).as_posix(),
             record=record,
             evaluation=evaluation,
-            difference=compare(run.video, other.video, job.plan) if other and not other.error else None,
+            difference=compare(run.video, other.video, job.plan) if other and other.is_finished else None,
         )
 
 
@@ -178,6 +179,6 @@ def _check_can_be_compared(setting: Setting, other: Setting | None, base: Settin
         raise InputError("the arm that it is against is left out")
     if setting == other:
         raise InputError("it is the same as the arm that it is against")
-    needs_the_real_one = setting.model == COMPACT or TURBO in dict(parse_loras(setting.loras))
+    needs_the_real_one = setting.model == COMPACT or has_turbo(setting.loras)
     if needs_the_real_one and not is_full_size(base.model):
         raise InputError("it is for the full-size model")

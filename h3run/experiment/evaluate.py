@@ -9,10 +9,8 @@ from h3run.errors import InputError
 from h3run.experiment.flow import measure_flow
 from h3run.experiment.judge import Criteria, Stretch, Verdict, flow_by_slot, judge, overall
 from h3run.loader.pin import load_pin
-from h3run.record.outputs import RunFiles
 from h3run.record.record import Record
-from h3run.record.verify import pictures_match
-from h3run.record.video import embedded_record
+from h3run.record.verify import own_record
 from h3run.schedule import grid
 from h3run.schedule.explain import describe_lost_input
 from h3run.schedule.plan import Plan
@@ -44,19 +42,16 @@ class Evaluation(BaseModel, frozen=True):
 
 def evaluate(video: str | Path, timeline: TimelineSource | None = None, criteria: Criteria | None = None) -> Evaluation:
     """Against its own record's plan, or with `timeline`, any video against that."""
-    files, criteria = RunFiles(Path(video)), criteria or Criteria()
-    record = files.read_record() if embedded_record(files.video) or files.record.is_file() else None
-    match = record and pictures_match(files.video, record)
-    if match is False:  # it was cut, flipped or replaced since
-        record = None
+    video, criteria = Path(video), criteria or Criteria()
+    record, match = own_record(video)
     if timeline is not None:
         planned = plan(timeline)
     elif record:
-        planned = record.plan.as_plan()
+        planned = record.whole_plan()
     else:
-        raise InputError(f"{files.video} has no record that matches it: say what it should show with `timeline`")
+        raise InputError(f"{video} has no record that matches it: say what it should show with `timeline`")
 
-    flow = measure_flow(files.video)
+    flow = measure_flow(video)
     if abs(flow.video_frames - planned.num_frames) > _LENGTH_SLACK_FRAMES:
         raise InputError(
             f"the video lasts {flow.video_frames / grid.FPS:.2f} s, but the timeline's would last "

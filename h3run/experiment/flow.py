@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from h3run.record.video import frame_rate, read_frames
+from h3run.record.frames import first_shown, read_frames
 from h3run.schedule.grid import FPS
 
 Floats = NDArray[np.float64]
@@ -44,7 +44,8 @@ class Flow:
 
 
 def measure_flow(video: Path) -> Flow:
-    rate, width = frame_rate(video), next(read_frames(video), np.zeros((0, 0))).shape[1]
+    first = first_shown(video)
+    rate, width = 1 / first.end, first.size[0]
     measured = np.array([_movement(*pair) for pair in pairwise(map(_grey, read_frames(video)))]).reshape(-1, 5)
     right, down, expansion = (measured[:, :3] * rate / (_WIDTH, _WIDTH, 1)).T
     frames = np.arange(1, len(measured) + 1) * FPS / rate

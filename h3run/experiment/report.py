@@ -5,13 +5,11 @@ import io
 from collections.abc import Mapping
 from pathlib import Path
 
-import jinja2
 from PIL import Image
 
+from h3run.experiment.pages import slots_for_page, write_page
 from h3run.experiment.results import Results
-from h3run.files import write_whole
 from h3run.record.outputs import record_in
-from h3run.schedule.keys import keys_by_clause
 from h3run.schedule.plan import Plan
 
 _MOST_EMBEDDED_BYTES = 50 * 10**6  # past this the page links to the videos beside it
@@ -27,16 +25,12 @@ def write_report(path: Path, results: Results, plans: Mapping[str, Plan], first_
 
     speeds = [abs(speed) for run in runs if run.evaluation for slot in run.evaluation.slot_flow for speed in slot]
     errors = [error for run in runs if run.difference for error in run.difference.slot_error]
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("report.html").render(
+    write_page(
+        path,
+        "report.html",
+        title=results.definition.title,
         results=results,
-        slots={arm: _slots(plan) for arm, plan in plans.items()},
+        slots={arm: slots_for_page(plan) for arm, plan in plans.items()},
         frames=next(iter(plans.values())).num_frames,
         first_frame=_data_url("image/jpeg", picture.getvalue()),
         embedded=embedded,
@@ -45,25 +39,11 @@ def write_report(path: Path, results: Results, plans: Mapping[str, Plan], first_
         flow_scale=max([_LEAST_FLOW_SCALE, *speeds]),
         error_scale=max([1.0, *errors]),
     )
-    write_whole(path, page)
 
 
 def _record_text(path: Path) -> str:
     record = record_in(path)
     return record.without_paths().model_dump_json(indent=1) if record else ""
-
-
-def _slots(plan: Plan) -> list[dict[str, object]]:
-    return [
-        {
-            "start": slot.frames[0],
-            "end": min(slot.frames[1], plan.num_frames),
-            "clause": slot.clause,
-            "told": "".join(sorted(keys_by_clause().get(slot.clause, ()))),
-            "asked": slot.pooled or "",
-        }
-        for slot in plan.shown_slots()
-    ]
 
 
 def _data_url(media_type: str, content: bytes) -> str:

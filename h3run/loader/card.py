@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from h3run.loader.layouts import COMPACT, Card, find_model
-from h3run.loader.lora_choices import TURBO, LoraChoice, parse_loras
+from h3run.loader.lora_choices import LoraChoice, has_turbo
 from h3run.loader.pin import load_pin
 
 _COMFYUI_NOTICE = "These are ComfyUI's weights, which only approximate the pinned model."
@@ -18,7 +18,7 @@ def read_card(model: str | Path | None, loras: Iterable[LoraChoice] = ()) -> Car
     notices, defaults = [card.notice], card.defaults
     if model == COMPACT or (files and files.is_comfyui):
         notices.append(_COMFYUI_NOTICE)
-    if any(name == TURBO for name, _ in parse_loras(loras)):
+    if has_turbo(loras):
         notices.append(_TURBO_NOTICE)
         defaults = defaults.model_copy(update={"steps": load_pin().turbo.steps})
     return card.model_copy(update={"notice": " ".join(filter(None, notices)) or None, "defaults": defaults})

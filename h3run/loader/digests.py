@@ -6,14 +6,13 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from pathlib import Path
 from threading import Event
 
+from h3run.caches import DIGESTS
 from h3run.errors import RunError
-from h3run.files import json_sha256, write_whole
+from h3run.files import json_sha256
 from h3run.progress import Progress
-from h3run.resources import cache_folder
 
 _CHUNK_BYTES = 8 * 2**20
 _THREADS = 16
@@ -47,8 +46,7 @@ def sha256_of_files(paths: Sequence[Path], progress: Progress, afresh: bool = Fa
             raise RunError(f"{path} changed while it was being hashed")
         digests[path] = digest.hexdigest()
         if started - before[-1] > _SETTLED_NS:
-            with suppress(OSError):  # a read-only cache costs time, not the run
-                write_whole(_memo(before), digests[path])
+            _remember(before, digests[path])
 
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
@@ -70,13 +68,13 @@ def git_blob_sha1(path: Path) -> str:
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
-def _memo(file_signature: object) -> Path:
-    return cache_folder() / "digests" / json_sha256(file_signature)
+def _remember(file_signature: object, digest: str) -> None:
+    DIGESTS.add(json_sha256(file_signature), len(digest), lambda memo: memo.write_text(digest, encoding="ascii"))
 
 
 def _remembered(path: Path) -> str | None:
     try:
-        digest = _memo(signature(path)).read_text(encoding="ascii")
+        digest = DIGESTS.used(json_sha256(signature(path))).read_text(encoding="ascii")
     except (OSError, ValueError):
         return None
     return digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None

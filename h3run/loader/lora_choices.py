@@ -29,3 +29,7 @@ def _split(written: str) -> tuple[str, float]:
         return (written, 1) if not name or Path(written).is_file() else (name, float(strength))
     except ValueError:
         return written, 1
+
+
+def has_turbo(loras: Iterable[LoraChoice]) -> bool:
+    return TURBO in dict(parse_loras(loras))

@@ -16,6 +16,7 @@ from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor
 
+from h3run.caches import TENSORS
 from h3run.errors import InputError
 from h3run.files import scratch_folder
 from h3run.loader.card import read_card
@@ -155,7 +156,8 @@ class _Bench:
     ) -> None:
         self._hardware, self._progress, self._is_compact = hardware, progress, workload.compact
         configs, exact = random_configs(full_size), load_profile(DEFAULT_PROFILE)
-        weights, cache = random_weights(configs, workload.compact, workload.turbo), TensorCache(folder / "cache", None)
+        weights = random_weights(configs, workload.compact, workload.turbo)
+        cache = TensorCache(replace(TENSORS, root=folder), None)
         self._description = Description(configs, *weights, load_patch().rules, hardware, exact, cache, resident_blocks)
 
         def request(keys: Sequence[str], prompt_tokens: int, **fields: Any) -> PassRequest:

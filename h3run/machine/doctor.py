@@ -194,7 +194,7 @@ class Doctor:
         with scratch_folder() as scratch:
             Image.linear_gradient("L").save(image := scratch / "first.png")
             timeline = {"prompt": "A test.", "first_frame": image, "preset": "forward", "num_frames": 22}
-            [seen] = runner.generate(timeline, scratch).read_record().routing
+            [seen] = runner.generate(timeline, scratch, reuse=False).read_record().routing
         return "ok", (
             f"{MINI} made a video on {self._hardware.device}. The probe saw {seen.closed_routes} routes closed, "
             f"and shares within {seen.largest_share_error:.1%}"

@@ -1,6 +1,5 @@
 """Compiled forms of the blocks. Equal blocks share one graph, which is kept on disk for the next process."""
 
-import getpass
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from h3run import internals
-from h3run.resources import cache_folder
+from h3run import caches, internals
 
 COMPILED, EAGER = "compiled", "eager"
 _MOST_GRAPHS = 64  # each profile, patch and LoRA rank of an experiment has its own
@@ -46,10 +44,9 @@ def _compiled(function: RunBlock, dynamic: bool | None) -> RunBlock:
 
 
 def _keep_graphs_with_the_weights() -> None:
-    # It holds code, so users who share a volume do not share it.
-    folder = cache_folder() / f"compiled-{os.getuid() if hasattr(os, 'getuid') else getpass.getuser()}"
     with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = caches.COMPILED.opened()
+        caches.COMPILED.trim()
         # Importing torch's compiler fills the variable in with its default.
         is_unset = os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, internals.default_compile_cache())
         if is_unset and os.access(folder, os.W_OK):

@@ -3,19 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-from h3run.record.record import Build, Record, Request
+from h3run.record.record import Build, Parent, Record, Request
 
 
 def differing_names(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [name for name in {**then, **now} if then.get(name) != now.get(name)]
 
 
-def run_differences(record: Record, request: Request, build: Build) -> list[str]:
+def run_differences(record: Record, request: Request, build: Build, parent: Parent | None) -> list[str]:
     """Why a finished video is not the one now asked for. Where files are kept, and the machine, make no difference."""
 
-    def settings(request: Request, build: Build) -> dict[str, Any]:
+    def settings(request: Request, build: Build, parent: Parent | None) -> dict[str, Any]:
         return request.timeline | {
             "first_frame": request.first_frame_sha256,
+            "meta": request.meta,
+            "parent": parent and parent.video_sha256,
+            "at": parent and parent.frames,
             "model": build.weights_sha256,
             "checkpoint": build.lora_sha256,
             "loras": build.loras,
@@ -26,7 +29,7 @@ def run_differences(record: Record, request: Request, build: Build) -> list[str]
             "profile": build.profile,
         }
 
-    return differing_names(settings(record.request, record.build), settings(request, build))
+    return differing_names(settings(record.request, record.build, record.parent), settings(request, build, parent))
 
 
 def build_differences(then: Build, now: Build) -> list[str]:

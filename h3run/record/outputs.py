@@ -14,12 +14,13 @@ from h3run.resources import free_disk_bytes, nearest_existing
 
 @dataclass(frozen=True)
 class Saving:
-    """What a run may replace, and what is written besides the video and its record."""
+    """What a run may replace, what is written besides the video and its record, and whether passes are cached."""
 
     overwrite: bool = False
     save_latents: bool = False
     embed_record: bool = False
     overlay: bool = False
+    reuse: bool = True
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from h3run.errors import InputError
 from h3run.files import json_sha256
 from h3run.routing.layout import Layout
 from h3run.schedule import grid
-from h3run.schedule.plan import Plan
+from h3run.schedule.plan import Plan, Slot
 
 FORMAT = 2
 CHECKSUM = "record_sha256"
@@ -73,6 +73,7 @@ class Request(Part):
     audio_shift: float | None = None
     patch: str
     patch_text: str
+    meta: Annotated[Any, _LEFT_OUT_IF_NONE] = None
 
 
 class StoredSlot(Part):
@@ -104,9 +105,6 @@ class StoredPlan(Part):
     @classmethod
     def of(cls, plan: Plan) -> Self:
         return cls.model_validate(plan, from_attributes=True)
-
-    def as_plan(self) -> Plan:
-        return validate(Plan, self.model_dump())
 
 
 class StoredLayout(Part):
@@ -193,6 +191,41 @@ class Record(Part):
     plan: StoredPlan
     routing: list[Routing]
     result: Result
+
+    @property
+    def kept_frames(self) -> int:
+        return self.parent.frames if self.parent else 0
+
+    @property
+    def joins(self) -> list[int]:
+        """The frames that begin another pass, as far as they are known."""
+        passes = [*(self.parent.passes if self.parent else ()), *self.result.passes]
+        return [made.frames[0] for made in passes if made.frames[0]]
+
+    def whole_plan(self) -> Plan:
+        """Its shown slots cover the kept frames too, where their actions are known."""
+        own = validate(Plan, self.plan.model_dump() | {"kept_frames": self.kept_frames})
+        if self.parent is None:
+            return own
+        kept = [validate(Slot, slot.model_dump()) for slot in self.parent.slots]
+        return own.model_copy(update={"slots": [*kept, *own.shown_slots()], "kept_frames": 0})
+
+    def as_parent(self, video_sha256: str, frames: int) -> Parent:
+        """What a video that keeps so many of this one's frames records of them."""
+
+        def cut(span: tuple[int, int]) -> dict[str, Any]:
+            return {"frames": (span[0], min(span[1], frames))}
+
+        slots = [
+            StoredSlot(
+                **slot.model_dump() | cut(slot.frames) | {"raw": slot.raw and slot.raw[: frames - slot.frames[0]]}
+            )
+            for slot in self.whole_plan().shown_slots()
+            if slot.frames[0] < frames
+        ]
+        made = [*(self.parent.passes if self.parent else ()), *self.result.passes]
+        passes = [it.model_copy(update=cut(it.frames)) for it in made if it.frames[0] < frames]
+        return Parent(video_sha256=video_sha256, frames=frames, slots=slots, passes=passes)
 
     def with_result(self, **fields: Any) -> "Record":
         return self.model_copy(update={"result": self.result.model_copy(update=fields)})

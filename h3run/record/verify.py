@@ -18,6 +18,7 @@ from h3run.routing.layout import Layout, audio_steps
 from h3run.routing.patch import Patch
 from h3run.schedule import grid
 from h3run.schedule.first_frame import load_first_frame, pixels_sha256
+from h3run.schedule.keys import clause_for, parse_keys
 from h3run.schedule.planner import plan
 from h3run.schedule.timeline import Defaults, Timeline
 
@@ -60,7 +61,15 @@ def is_verified(checks: Sequence[Check]) -> bool:
     return checks[0].status == "holds" and all(check.status != "fails" for check in checks)
 
 
-def pictures_match(video: Path, record: Record) -> bool | None:
+def own_record(video: Path) -> tuple[Record | None, bool]:
+    """A video's record, unless it has none or was cut, flipped or replaced since; and whether a hash proves that."""
+    files = RunFiles(video)
+    record = files.read_record() if embedded_record(video) or files.record.is_file() else None
+    match = record and _pictures_match(video, record)
+    return (None, False) if match is False else (record, bool(match))
+
+
+def _pictures_match(video: Path, record: Record) -> bool | None:
     """None if nothing speaks against it, but the record has no hash to tell by: inside a video, format 1 has none."""
     if record.result.video_sha256 and record.result.video_sha256 == file_sha256(video):
         return True
@@ -112,12 +121,15 @@ def _first_frame(files: RunFiles, record: Record) -> Finding:
 
 def _clauses(record: Record) -> Finding:
     timeline = validate(Timeline, record.request.timeline)
-    expected = plan(timeline).clauses
+    expected = plan(timeline, kept_frames=record.kept_frames).clauses
     if record.seed != timeline.seed:
         return "fails", f"the record's seed is {record.seed}, but its timeline's is {timeline.seed}"
     for index, made in enumerate(record.result.passes):
-        if (made.seed, made.prompt) != (grid.pass_seed(timeline.seed, index), timeline.prompt):
+        if (made.seed, made.prompt) != (grid.pass_seed(timeline.seed, index, record.kept_frames), timeline.prompt):
             return "fails", f"pass {index} has another seed or prompt than its timeline gives it"
+    for slot in record.parent.slots if record.parent else ():
+        if slot.frames[1] > record.kept_frames or (slot.keys and slot.clause != clause_for(parse_keys(slot.keys))):
+            return "fails", f"the kept slot at frame {slot.frames[0]} is past the cut, or its keys give another clause"
     for recorded in (record.clauses, record.plan.clauses):
         if len(recorded) != len(expected):
             return "fails", f"the timeline gives {len(expected)} clauses, but the record has {len(recorded)}"
@@ -133,7 +145,7 @@ def _mask(record: Record) -> Finding:
     if patch.sha256 != record.build.patch_sha256:
         return "fails", "the recorded patch does not have the recorded hash"
     timeline = validate(Timeline, record.request.timeline)
-    planned, (width, height) = plan(timeline), timeline.size(Defaults())
+    planned, (width, height) = plan(timeline, kept_frames=record.kept_frames), timeline.size(Defaults())
     positive = [branch for branch in record.routing if branch.branch == "positive"]
     if len(positive) != planned.passes or mask_hashes(positive, planned.passes) != record.mask_sha256:
         return "fails", "mask_sha256 is not what the probe saw on each pass"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
-from itertools import count, islice
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -25,6 +25,7 @@ _H264 = {"crf": "10", "preset": "veryfast", "bf": "0", "forced-idr": "1", "threa
 _AAC_BITS_A_SECOND = 192_000
 # What the conversion from sRGB does. Where any is missing, players guess all of them from the picture's size.
 _COLOUR_TAGS = {"colorspace": 6, "color_range": 1, "color_primaries": 1, "color_trc": 13}
+_ONLY_THIS_FILE = {"protocol_whitelist": "none"}  # a playlist names other files
 _COMMENT = "comment"  # one of the few tags that other tools keep when they remux
 
 
@@ -38,11 +39,20 @@ class Streams(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Frames of a silent MP4, from its first or its second on, and the sound to go with them."""
+    """Frames of an MP4 that `SilentWriter` encoded, from its first or its second on."""
 
-    mp4: bytes
+    mp4: bytes | Path
     frames: range
-    sound: Sound
+
+
+class Soundtrack(NamedTuple):
+    """The blocks' samples count from `start`. What comes before `copied_until` is copied from another file instead."""
+
+    rate: int
+    blocks: Iterable[Sound]
+    start: int = 0
+    copied_from: Path | None = None
+    copied_until: int = 0
 
 
 class SilentWriter(ExitStack):
@@ -54,9 +64,8 @@ class SilentWriter(ExitStack):
         super().__init__()
         self._file = self.enter_context(av.open(target, "w", format="mp4"))
         self._stream: Any = self._file.add_stream("libx264", rate=FPS, options=_H264)
-        self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, "yuv420p"
-        for tag, value in _COLOUR_TAGS.items():
-            setattr(self._stream.codec_context, tag, value)
+        for name, value in ({"width": width, "height": height, "pix_fmt": "yuv420p"} | _COLOUR_TAGS).items():
+            setattr(self._stream.codec_context, name, value)
         self._encoder = self.enter_context(ThreadPoolExecutor(1))
         self._encoding = self._encoder.submit(lambda: None)
         self._frames = count()
@@ -80,47 +89,70 @@ class SilentWriter(ExitStack):
             self._file.mux(self._stream.encode(frame))
 
 
-def join(path: Path, pieces: Iterable[Piece], sample_rate: int, comment: str | None = None) -> None:
+def join(path: Path, pieces: Iterable[Piece], sound: Soundtrack, comment: str | None = None) -> None:
     """One MP4. No picture is encoded again."""
+    with _created(path, comment) as file:
+        pictures = _copied_pictures(file, pieces)
+        pictures = chain([next(pictures)], pictures)  # which adds their stream, as the first
+        audio: Any = file.add_stream("aac", rate=sound.rate, layout="stereo")
+        audio.codec_context.bit_rate = _AAC_BITS_A_SECOND
+        for packet in heapq.merge(pictures, _sound_packets(audio, sound), key=_due):
+            file.mux(packet)
+
+
+def _copied_pictures(file: Any, pieces: Iterable[Piece]) -> Iterator[Any]:
+    stream, numbers = None, count()
+    for piece in pieces:
+        with opened(piece.mp4) as source:
+            stream = stream or file.add_stream_from_template(source.streams.video[0])
+            for packet in islice(source.demux(video=0), piece.frames.start, piece.frames.stop):
+                packet.stream, packet.time_base, packet.duration = stream, Fraction(1, FPS), 1
+                packet.pts = packet.dts = next(numbers)
+                yield packet
+
+
+def _sound_packets(stream: Any, sound: Soundtrack) -> Iterator[Any]:
+    if sound.copied_from:
+        with opened(sound.copied_from) as source:
+            for packet in takewhile(lambda it: it.size and it.pts < sound.copied_until, source.demux(audio=0)):
+                packet.stream = stream
+                yield packet
+    for packet in _encoded_sound(stream, sound):
+        if sound.copied_from is None or packet.pts >= sound.copied_until:
+            yield packet
+
+
+def _encoded_sound(stream: Any, sound: Soundtrack) -> Iterator[Any]:
     import av
 
-    with _created(path, comment) as file:
-        video: Any = None
-        frames = samples = 0
-        for piece in pieces:
-            with av.open(io.BytesIO(piece.mp4), "r") as source:
-                if video is None:
-                    video = file.add_stream_from_template(source.streams.video[0])
-                    audio: Any = file.add_stream("aac", rate=sample_rate, layout="stereo")
-                    audio.bit_rate = _AAC_BITS_A_SECOND
-                for packet in islice(source.demux(video=0), piece.frames.start, piece.frames.stop):
-                    packet.stream, packet.time_base = video, Fraction(1, FPS)
-                    packet.pts, packet.dts, packet.duration = frames, frames, 1
-                    file.mux(packet)
-                    frames += 1
-            sound = np.ascontiguousarray(piece.sound.clip(-1, 1))
-            block = av.AudioFrame.from_ndarray(sound, format="fltp", layout="stereo")
-            block.sample_rate, block.time_base, block.pts = sample_rate, Fraction(1, sample_rate), samples
-            file.mux(audio.encode(block))
-            samples += sound.shape[1]
-        file.mux(audio.encode())
+    samples = sound.start
+    for values in filter(np.size, sound.blocks):
+        block = av.AudioFrame.from_ndarray(np.ascontiguousarray(values.clip(-1, 1)), format="fltp", layout="stereo")
+        block.sample_rate, block.time_base, block.pts = sound.rate, Fraction(1, sound.rate), samples
+        yield from stream.encode(block)
+        samples += values.shape[1]
+    yield from stream.encode()
+
+
+def _due(packet: Any) -> Fraction:
+    return packet.dts * packet.time_base
 
 
 def with_sound_of(path: Path, silent: IO[bytes], original: Path, comment: str) -> None:
     """One MP4 from a silent one, and another's sound."""
     import av
 
-    with av.open(silent, "r") as pictures, _opened(original) as sound, _created(path, comment) as file:
+    with av.open(silent, "r") as pictures, opened(original) as sound, _created(path, comment) as file:
         sources = [(pictures, pictures.streams.video[0]), (sound, sound.streams.audio[0])]
         copies = {stream.type: file.add_stream_from_template(stream) for _, stream in sources}
         packets = ((packet for packet in source.demux(stream) if packet.size) for source, stream in sources)
-        for packet in heapq.merge(*packets, key=lambda packet: packet.dts * packet.time_base):
+        for packet in heapq.merge(*packets, key=_due):
             packet.stream = copies[packet.stream.type]
             file.mux(packet)
 
 
 def comment_of(path: Path) -> str:
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.metadata.get(_COMMENT, "")
 
 
@@ -130,7 +162,7 @@ def embedded_record(path: Path) -> str | None:
 
 def streams_of(path: Path) -> Streams:
     pictures, sound, frames = hashlib.sha256(), hashlib.sha256(), 0
-    with _opened(path) as file:
+    with opened(path) as file:
         stream, start = file.streams.video[0], None
         for packet in file.demux(stream, *file.streams.audio[:1]):
             if packet.stream is not stream:
@@ -140,24 +172,12 @@ def streams_of(path: Path) -> Streams:
                 start = shown_at if start is None else start
                 pictures.update(b"%d:" % round((shown_at - start) * FPS) + bytes(packet))
                 frames += 1
-    with _opened(path) as file:
+    with opened(path) as file:
         first = next(file.decode(video=0), None)
         if first is not None and "DISPLAYMATRIX" in first.side_data:  # a turn or a flip may be only a tag
             pictures.update(bytes(first.side_data["DISPLAYMATRIX"]))
     size = (0, 0) if first is None else (first.width, first.height)
     return Streams(pictures.hexdigest(), sound.hexdigest(), frames, size)
-
-
-def frame_rate(path: Path) -> float:
-    with _opened(path) as file:
-        return float(file.streams.video[0].guessed_rate or FPS)
-
-
-def read_frames(path: Path) -> Iterator[NDArray[np.uint8]]:
-    """Each is [height, width, 3]."""
-    with _opened(path) as file:
-        for frame in file.decode(video=0):
-            yield frame.to_ndarray(format="rgb24")
 
 
 def _created(path: Path, comment: str | None) -> Any:
@@ -171,14 +191,17 @@ def _created(path: Path, comment: str | None) -> Any:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(video: Path | bytes) -> Iterator[Any]:
     import av
 
     try:
         # Opened here, so that FFmpeg cannot take the name for an address.
-        with path.open("rb") as content, av.open(content, "r", options={"protocol_whitelist": "file"}) as file:
+        with (
+            video.open("rb") if isinstance(video, Path) else io.BytesIO(video) as content,
+            av.open(content, "r", options=_ONLY_THIS_FILE) as file,
+        ):
             if not file.streams.video:
-                raise InputError(f"{path} has no video in it")
+                raise InputError(f"{video!s:.300} has no video in it")
             yield file
     except (OSError, av.FFmpegError) as error:
-        raise InputError(f"{path} cannot be read as a video: {error.strerror}") from None
+        raise InputError(f"{video!s:.300} cannot be read as a video: {error.strerror}") from None

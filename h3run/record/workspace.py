@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from h3run.errors import RunError
+from h3run.errors import Busy
 from h3run.files import json_sha256, move_whole, write_whole
 from h3run.record.differences import run_differences
 from h3run.record.outputs import RunFiles, record_in
@@ -47,7 +47,7 @@ class Workspace:
         try:
             lock.acquire()
         except Timeout:
-            raise RunError(f"another run is making {self._files.video} right now") from None
+            raise Busy(f"another run is making {self._files.video} right now") from None
         try:
             shutil.rmtree(self.staged.video.parent, ignore_errors=True)
             self.staged.video.parent.mkdir()
@@ -79,9 +79,10 @@ class Workspace:
     def tidy(self) -> None:
         """Remove what a run left that was killed with its video finished. Passes of another request stay."""
         if self._folder.exists():
-            with suppress(RunError, OSError), self.claimed():
+            with suppress(Busy, OSError), self.claimed():
                 finished = record_in(self._files.record)
-                if finished and any(not run_differences(it, finished.request, finished.build) for it in self.attempts):
+                asked = finished and (finished.request, finished.build, finished.parent)
+                if asked and any(not run_differences(attempt, *asked) for attempt in self.attempts):
                     self._drop_passes()
 
     def leave_failure(self, record: Record) -> None:

@@ -1,79 +1,115 @@
 """Many runs on one load of the model, shared among the processes of torchrun or accelerate if there are several."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby, islice, takewhile
 from pathlib import Path
 from threading import Event
 
-from h3run.errors import H3RunError
+from h3run.errors import Busy, H3RunError
 from h3run.model.embedder import PASSES_IN_A_SWEEP
 from h3run.model.processes import Processes
 from h3run.progress import stop_if
-from h3run.record.differences import build_differences
 from h3run.record.outputs import RunFiles, Saving
-from h3run.record.video import embedded_record
+from h3run.runner.clips import CHECKED_IN_FULL
+from h3run.runner.destination import Run
 from h3run.runner.job import Job
-from h3run.runner.runner import Run, Runner, keep
+from h3run.runner.request import tokenize
+from h3run.runner.runner import Runner
+
+_MOST_RUNS_CHECKED = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Task:
     runner: Runner
-    job: Job
+    prepare: Callable[[], Job]  # one for all the seeds of a timeline
+    seed: int | None
     video: Path
 
 
 def run_batch(
     tasks: Sequence[Task],
     saving: Saving,
+    inputs: Collection[Path] = (),
     after_each: Callable[[Run], Run] = lambda run: run,
     cancel: Event | None = None,
 ) -> list[Run]:
-    """Checks every task before any is run. A failure does not stop the rest. Every process gets all the results."""
-    inputs = {task.job.image_path for task in tasks}
-    is_finished = [task.runner.check(task.job, task.video, saving, inputs) for task in tasks]
-    if saving.overwrite:
-        # A batch that was interrupted goes on. If every video would come out as it is, they must be wanted again.
-        is_same = [_would_come_out_the_same(task, saving) for task in tasks]
-        is_finished = is_finished if all(is_same) else is_same
-    processes, runs, loaded = Processes.launched(), {}, None
-    share = processes.share(len(tasks))
-    waiting = deque(tasks[index] for index in share if not is_finished[index])
+    """A failure does not stop the rest. Every process gets all the results.
+
+    `inputs` are the resolved paths of the batch's images, which no run may replace.
+    """
+    batch, processes = _Batch(saving, inputs, cancel), Processes.launched()
+    batch.check_the_first(tasks)
+    # A batch that was interrupted goes on. If every video would come out as it is, they must be wanted again.
+    is_there = [task.video.exists() for task in tasks]
+    batch.skips_the_same = saving.overwrite and not (all(is_there) and all(map(batch.would_come_out_the_same, tasks)))
+    # Finding that thousands of videos are finished takes minutes, so the missing ones come first.
+    waiting = deque(sorted(processes.share(len(tasks)), key=is_there.__getitem__))
+    runs: dict[int, Run] = {}
     with processes.connected():
-        for index in share:
+        while waiting:
             stop_if(cancel)
-            task = tasks[index]
-            if is_finished[index]:
-                runs[index] = after_each(keep(task.video))
-                continue
-            if loaded and loaded is not task.runner:
-                loaded.unload()
-            loaded = task.runner
-            try:
-                run = task.runner.run(task.job, task.video, saving, _following(waiting), cancel=cancel)
-            except (H3RunError, OSError) as error:
-                run = Run("failed", task.video, RunFiles(task.video).failure, str(error))
+            index = waiting[0]
+            to_make = takewhile(lambda later: saving.overwrite or not is_there[later], waiting)
+            run = batch.run(tasks[index], map(tasks.__getitem__, to_make))
             waiting.popleft()
-            runs[index] = after_each(run)
+            if run.status == "busy" and index not in runs and waiting:
+                waiting.append(index)  # by then it may be finished, or given up
+                runs[index] = run
+            else:
+                runs[index] = after_each(run)
         # All wait for all, because a launcher stops the rest when one exits badly.
         runs = {index: run for made in processes.gather(runs) for index, run in made.items()}
     return [runs[index] for index in range(len(tasks))]
 
 
-def _would_come_out_the_same(task: Task, saving: Saving) -> bool:
-    files = RunFiles(task.video)
-    if not task.video.is_file() or task.runner.why_not_finished(task.job, files, saving):
+class _Batch:
+    def __init__(self, saving: Saving, inputs: Collection[Path], cancel: Event | None) -> None:
+        self._saving, self._inputs, self._cancel = saving, inputs, cancel
+        self._prepared = lru_cache(CHECKED_IN_FULL)(lambda prepare: prepare())
+        self._loaded: Runner | None = None
+        self.skips_the_same = False
+
+    def check_the_first(self, tasks: Sequence[Task]) -> None:
+        """A later one that is refused fails alone, at its turn."""
+        timelines = islice(groupby(tasks, lambda task: task.prepare), CHECKED_IN_FULL)
+        for task in islice((task for _, seeds in timelines for task in seeds), _MOST_RUNS_CHECKED):
+            task.runner.check(self._job(task), task.video, self._saving, self._inputs)
+
+    def would_come_out_the_same(self, task: Task) -> bool:
+        with suppress(H3RunError):
+            return task.runner.destination(self._job(task), task.video, self._saving).would_come_out_the_same()
         return False
-    has_record_inside = embedded_record(task.video) is not None
-    return has_record_inside == saving.embed_record and not build_differences(
-        files.read_record().build, task.runner.build
-    )
 
+    def run(self, task: Task, waiting: Iterable[Task]) -> Run:
+        """`waiting` are those that are still to be made, from this one on."""
+        files, runner = RunFiles(task.video), task.runner
+        try:
+            destination = runner.destination(job := self._job(task), task.video, self._saving)
+            if (self.skips_the_same and destination.would_come_out_the_same()) or destination.check(self._inputs):
+                return destination.keep()
+            if self._loaded and self._loaded is not runner:
+                self._loaded.unload()
+            self._loaded = runner
+            return runner.run(job, task.video, self._saving, self._following(runner, waiting), cancel=self._cancel)
+        except Busy:
+            return Run("busy", task.video, files.record)
+        except (H3RunError, OSError) as error:
+            return Run("failed", task.video, files.failure, str(error))
 
-def _following(waiting: deque[Task]) -> list[Job]:
-    """The next jobs on the first one's runner. Those that differ only in their seed share a plan, and count as one."""
-    same_runner = takewhile(lambda task: task.runner is waiting[0].runner, waiting)
-    by_plan = groupby(same_runner, lambda task: id(task.job.plan))
-    return [next(seeds).job for _, seeds in islice(by_plan, 1, PASSES_IN_A_SWEEP)]
+    def _job(self, task: Task) -> Job:
+        return self._prepared(task.prepare).with_seed(task.seed)
+
+    def _following(self, runner: Runner, waiting: Iterable[Task]) -> list[Job]:
+        """The next jobs on this runner. Those that differ only in their seed count as one."""
+        timelines = groupby(takewhile(lambda task: task.runner is runner, waiting), lambda task: task.prepare)
+        jobs = []
+        for prepare, _ in islice(timelines, 1, PASSES_IN_A_SWEEP):
+            with suppress(H3RunError):  # it fails at its own turn
+                tokenize(runner.model, runner.first_request(job := self._prepared(prepare)))
+                jobs.append(job)
+        return jobs

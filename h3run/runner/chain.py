@@ -9,9 +9,9 @@ from PIL import Image
 
 from h3run.model.model import Model
 from h3run.progress import Progress, log
-from h3run.record.video import SilentWriter
+from h3run.record.video import Frames, SilentWriter
 from h3run.runner.job import Job
-from h3run.runner.one_pass import load_for, make_pass
+from h3run.runner.one_pass import decode_again, load_for, make_pass
 from h3run.runner.request import PassRequest, request_of
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.stopwatch import Stopwatch
@@ -27,14 +27,25 @@ class Chain:
 
     def passes(self, job: Job) -> Iterator[StoredPass]:
         """Each is taken from the store, or else made and put there."""
+        return (stored for _, stored, _ in self._walk(job))
+
+    def passes_with_frames(self, job: Job) -> Iterator[tuple[StoredPass, Frames]]:
+        """The store has frames only as H.264, so a pass that is taken from it is decoded again."""
+        for request, stored, frames in self._walk(job):
+            if frames is None:
+                frames = decode_again(self.model, request, stored.array("video"), self.progress)
+            yield stored, frames
+
+    def _walk(self, job: Job) -> Iterator[tuple[PassRequest, StoredPass, Frames | None]]:
         image, count = job.first_frame, job.plan.passes
         sigmas = sigmas_of(self.model.description.configs, job.steps)
         for index in range(count):
             if count > 1:
                 self.progress("passes", index, count)
             request = request_of(job, index, image, sigmas)
-            stored = self._find(request) or self._make_with_a_second_try(request)
-            yield stored
+            found = self._find(request)
+            stored, frames = (found, None) if found else self._make_with_a_second_try(request)
+            yield request, stored, frames
             image = Image.fromarray(stored.array("last_frame"))
         if count > 1:
             self.progress("passes", count, count)
@@ -42,7 +53,7 @@ class Chain:
     def _find(self, request: PassRequest) -> StoredPass | None:
         return self.store.find(request, self.model.kernels.names())
 
-    def _make_with_a_second_try(self, request: PassRequest) -> StoredPass:
+    def _make_with_a_second_try(self, request: PassRequest) -> tuple[StoredPass, Frames | None]:
         with self.model.hardware.running():
             try:
                 return self._make(request)
@@ -53,15 +64,15 @@ class Chain:
             log.warning("out of GPU memory, so the pass starts again with more blocks streamed")
             return self._make(request)
 
-    def _make(self, request: PassRequest) -> StoredPass:
+    def _make(self, request: PassRequest) -> tuple[StoredPass, Frames | None]:
         watch = Stopwatch(self.model.hardware)
         with watch.stage("load"):
             load_for(self.model, request, self.upcoming, self.progress)
         if found := self._find(request):  # loading may have given up a kernel, as it did for an earlier run
-            return found
+            return found, None
         with SilentWriter(mp4 := io.BytesIO(), *request.image.size) as writer:
             made = make_pass(self.model, request, self.progress, self.upcoming, writer.add)
             with watch.stage("encode_video"):
                 writer.finish()
         notes = made.notes.model_copy(update={"seconds": made.notes.seconds | watch.seconds})
-        return self.store.add(request, replace(made, notes=notes), mp4.getvalue())
+        return self.store.add(request, replace(made, notes=notes), mp4.getvalue()), made.frames

@@ -1,8 +1,25 @@
 """A failure in words that say what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event
+
 import torch
 
-from h3run.errors import H3RunError, is_disk_full
+from h3run.errors import H3RunError, RunError, is_disk_full
+from h3run.progress import stop_if
+
+
+@contextmanager
+def explaining_failures(cancel: Event | None) -> Iterator[None]:
+    """Every failure leaves as one of h3run's errors."""
+    try:
+        yield
+    except Exception as error:
+        stop_if(cancel)  # a library may have turned a signal's exception into one of its own
+        if isinstance(error, H3RunError):
+            raise
+        raise RunError(explain_failure(error)) from error
 
 
 def explain_failure(error: Exception) -> str:

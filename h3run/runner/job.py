@@ -1,5 +1,6 @@
 """A job: a timeline checked for all that can be checked without the model. Imports no torch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 from PIL import Image
 
 from h3run.errors import InputError
+from h3run.record.kept import Kept
+from h3run.record.record import Parent
 from h3run.schedule import grid
+from h3run.schedule.explain import describe_losses
 from h3run.schedule.first_frame import first_frame_notes, load_first_frame
 from h3run.schedule.plan import Plan
-from h3run.schedule.planner import plan
+from h3run.schedule.planner import checked_length, plan
 from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_timeline
-from h3run.schedule.timeline import Defaults, Timeline
+from h3run.schedule.timeline import Defaults, Picture, Timeline
 
 _MP4_BYTES_PER_PIXEL = 0.4  # in the passes and again in the video: twice what real footage takes
 _PASS_BYTES_PER_ROW = 400
@@ -26,13 +30,20 @@ class Job:
     steps: int
     first_frame: Image.Image
     notes: list[str]
+    kept: Kept | None = None
+    meta: Any = None
 
-    def with_seed(self, seed: int) -> "Job":
-        return replace(self, timeline=load_timeline(self.timeline, seed=seed))
+    def with_seed(self, seed: int | None) -> "Job":
+        return self if seed is None else replace(self, timeline=load_timeline(self.timeline, seed=seed))
 
     @property
-    def image_path(self) -> Path:
-        return Path(self.timeline.first_frame or "").resolve()
+    def parent(self) -> Parent | None:
+        return self.kept.parent if self.kept else None
+
+    @property
+    def remarks(self) -> list[str]:
+        """All that its user should know before it runs."""
+        return [*describe_losses(self.plan), *self.plan.notes, *self.notes]
 
     @property
     def disk_bytes(self) -> int:
@@ -42,17 +53,30 @@ class Job:
         return int(self.plan.num_frames * pixels * _MP4_BYTES_PER_PIXEL + rows * _PASS_BYTES_PER_ROW)
 
 
-def prepare(source: TimelineSource, defaults: Defaults, strict: bool = False, **overrides: Any) -> Job:
+def prepare(
+    source: TimelineSource, defaults: Defaults, strict: bool = False, kept: Kept | None = None, **overrides: Any
+) -> Job:
     timeline = load_timeline(source, **overrides).with_defaults(defaults)
-    (width, height), steps = timeline.size(defaults), timeline.steps or defaults.steps
+    size, kept_frames = timeline.size(defaults), kept.parent.frames if kept else 0
     with errors_in_timeline(source):
-        planned = plan(timeline, strict=strict)
-        if timeline.prompt is None:
-            raise InputError('a prompt is needed: add "prompt" to the timeline, or give `prompt`')
-        if timeline.first_frame is None:
-            raise InputError('a first frame is needed: add "first_frame" to the timeline, or give `first_frame`')
-        if planned.pass_frames < (least := grid.LEAST_DECODED_FRAMES):
-            raise InputError(f"the VAE cannot decode fewer than {least} frames, and this has {planned.pass_frames}")
-        image = load_first_frame(timeline.first_frame, (width, height))
-        notes = first_frame_notes(timeline.first_frame, (width, height))
-    return Job(timeline, planned, timeline.prompt, steps, image, notes)
+        planned = plan(timeline, strict=strict, kept_frames=kept_frames)
+        prompt, picture = require_complete(timeline, kept_frames)
+        image, notes = load_first_frame(picture, size), first_frame_notes(picture, size)
+    return Job(timeline, planned, prompt, timeline.steps or defaults.steps, image, notes, kept)
+
+
+def require_complete(timeline: Timeline, kept_frames: int = 0) -> tuple[str, Path | Picture]:
+    """Its prompt and first frame. Refuses a timeline that cannot be generated, without planning it."""
+    frames = checked_length(timeline, kept_frames).pass_frames
+    if timeline.prompt is None:
+        raise InputError('a prompt is needed: add "prompt" to the timeline, or give `prompt`')
+    if timeline.first_frame is None:
+        raise InputError('a first frame is needed: add "first_frame" to the timeline, or give `first_frame`')
+    if frames < grid.LEAST_DECODED_FRAMES:
+        raise InputError(f"the VAE cannot decode fewer than {grid.LEAST_DECODED_FRAMES} frames, and this has {frames}")
+    return timeline.prompt, timeline.first_frame
+
+
+def image_paths(timelines: Iterable[Timeline]) -> set[Path]:
+    """Resolved. An image in memory has none."""
+    return {path.resolve() for path in {it.first_frame for it in timelines if isinstance(it.first_frame, Path)}}

@@ -1,7 +1,8 @@
 """A video and its side files, from a list of stored passes."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,11 @@ from safetensors.numpy import save_file
 from h3run.errors import RunError
 from h3run.files import file_sha256
 from h3run.record import video
+from h3run.record.kept import faded_in
 from h3run.record.outputs import RunFiles, Saving
 from h3run.record.ownership import SideFiles, save_first_frame
 from h3run.record.record import Record
-from h3run.record.video import Piece
+from h3run.record.video import Piece, Sound, Soundtrack
 from h3run.record.workspace import Workspace
 from h3run.runner.job import Job
 from h3run.runner.store import StoredPass
@@ -22,13 +24,15 @@ from h3run.schedule.plan import Plan
 
 
 def publish(job: Job, record: Record, passes: Sequence[StoredPass], files: RunFiles, saving: Saving) -> None:
-    workspace, rate = Workspace(files), passes[0].notes.sample_rate
+    workspace = Workspace(files)
     staged = workspace.staged
-    video.join(staged.video, _pieces(passes, job.plan), rate)
+    write_video(staged.video, job, passes)
     streams = video.streams_of(staged.video)
     record = record.with_result(pictures_sha256=streams.pictures_sha256, sound_sha256=streams.sound_sha256)
     if saving.embed_record:  # which has the streams' hashes, so they had to be made first
-        video.join(staged.video, _pieces(passes, job.plan), rate, record.without_paths().model_dump_json())
+        write_video(staged.video, job, passes, record.without_paths().model_dump_json())
+    if job.kept and file_sha256(job.kept.video) != job.kept.file_sha256:
+        raise RunError(f"{job.kept.video} was changed during the run. Put it back, and give the same command again")
     staged.record.write_text(record.with_result(video_sha256=file_sha256(staged.video)).as_file(), encoding="utf-8")
     if saving.save_latents:
         _write_latents(staged.latents, passes)
@@ -44,23 +48,39 @@ def publish(job: Job, record: Record, passes: Sequence[StoredPass], files: RunFi
     workspace.publish()
 
 
-def _pieces(passes: Sequence[StoredPass], plan: Plan) -> Iterator[Piece]:
+def write_video(path: Path, job: Job, passes: Sequence[StoredPass], comment: str | None = None) -> None:
+    """`path` is in a scratch folder."""
+    plan, rate = job.plan, passes[0].notes.sample_rate
+    pieces: Iterable[Piece] = (
+        Piece(stored.array("mp4").tobytes(), shown_frames_of(plan, index)) for index, stored in enumerate(passes)
+    )
+    sound = Soundtrack(rate, map(SoundJoiner(plan).add, passes))
+    if job.kept:
+        pieces = chain([job.kept.pictures(job.first_frame.size, path.with_name("kept.mp4"))], pieces)
+        sound = job.kept.soundtrack(sound.blocks, rate, plan.num_frames)
+    video.join(path, pieces, sound, comment)
+
+
+def shown_frames_of(plan: Plan, pass_index: int) -> range:
+    """Counted within the pass."""
+    return range(*(frame - plan.pass_start(pass_index) for frame in plan.new_frames(pass_index)))
+
+
+class SoundJoiner:
     """Each pass's sound starts with its first frame, and fades in across the part that the one before also has."""
-    rate = passes[0].notes.sample_rate
-    stride = round(grid.PASS_STRIDE * rate / grid.FPS)
-    overlap = np.zeros((2, 0), np.float32)
-    for index, stored in enumerate(passes):
-        sound = stored.array("sound").copy()
-        fade = np.linspace(0, 1, overlap.shape[1], dtype=np.float32)
-        sound[:, : len(fade)] = overlap * (1 - fade) + sound[:, : len(fade)] * fade
-        if index < plan.passes - 1:
-            sound, overlap = sound[:, :stride], sound[:, stride:]
-        elif plan.num_frames != plan.pass_frames:
-            sound = sound[:, : round(plan.num_frames * rate / grid.FPS) - index * stride]
-        first, end = (
-            frame - index * grid.PASS_STRIDE for frame in grid.new_frames(index, plan.passes, plan.num_frames)
-        )
-        yield Piece(stored.array("mp4").tobytes(), range(first, end), sound)
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._passes, self._overlap = plan, 0, np.zeros((2, 0), np.float32)
+
+    def add(self, stored: StoredPass) -> Sound:
+        """Up to where the next pass's starts."""
+        plan, rate = self._plan, stored.notes.sample_rate
+        stride, frames = round(grid.PASS_STRIDE * rate / grid.FPS), plan.num_frames - plan.pass_start(0)
+        sound, start = faded_in(stored.array("sound"), self._overlap), self._passes * stride
+        self._passes, self._overlap = self._passes + 1, sound[:, stride:]
+        if self._passes < plan.passes:
+            return sound[:, :stride]
+        return sound if frames == plan.pass_frames else sound[:, : round(frames * rate / grid.FPS) - start]
 
 
 def _write_latents(path: Path, passes: Sequence[StoredPass]) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from h3run.files import arrays_sha256
 from h3run.model.model import Model
@@ -20,6 +22,8 @@ from h3run.runner.noise import initial_noise
 from h3run.runner.request import PassRequest, tokenize
 from h3run.runner.sampling import denoise, velocity_of
 from h3run.runner.stopwatch import Stopwatch
+
+OnFrames = Callable[[Frames], None]
 
 
 class PassNotes(Part):
@@ -47,7 +51,7 @@ def make_pass(
     request: PassRequest,
     progress: Progress = silent,
     upcoming: Sequence[PassRequest] = (),
-    on_frames: Callable[[Frames], None] = lambda frames: None,
+    on_frames: OnFrames = lambda frames: None,
 ) -> Pass:
     """`upcoming` are passes that may follow: room is left for them, and their texts are encoded along with this one's.
 
@@ -80,12 +84,7 @@ def make_pass(
             evaluated = model.description.profile.evaluated_steps(request.sigmas.steps)
             latents = denoise(velocity, noise, request.sigmas, evaluated, progress)
         with watch.stage("decode"):
-            clips: list[Frames] = []
-            progress("decode", 0, request.frames)
-            for clip in vaes.decode_video(latents.video, kernels["decoder"]):
-                on_frames(clip)
-                clips.append(clip)
-                progress("decode", sum(map(len, clips)), request.frames)
+            frames = _decode(model, latents.video, request.frames, progress, on_frames)
         with watch.stage("decode_audio"):
             sound = vaes.decode_audio(latents.audio)
 
@@ -106,7 +105,25 @@ def make_pass(
             peak_gpu_bytes=watch.peak_gpu_bytes,
             sample_rate=vaes.audio.config.sampling_rate,
         )
-    return Pass(np.concatenate(clips), sound, video_latents, audio_latents, notes)
+    return Pass(frames, sound, video_latents, audio_latents, notes)
+
+
+def decode_again(model: Model, request: PassRequest, latents: NDArray[np.float32], progress: Progress) -> Frames:
+    with model.hardware.running():
+        load_for(model, request, (), progress)
+        return _decode(model, torch.tensor(latents, device=model.hardware.device), request.frames, progress)
+
+
+def _decode(
+    model: Model, latents: Tensor, frames: int, progress: Progress, on_frames: OnFrames = lambda frames: None
+) -> Frames:
+    clips: list[Frames] = []
+    progress("decode", 0, frames)
+    for clip in model.vaes.decode_video(latents, model.kernels["decoder"]):
+        on_frames(clip)
+        clips.append(clip)
+        progress("decode", sum(map(len, clips)), frames)
+    return np.concatenate(clips)
 
 
 def load_for(model: Model, request: PassRequest, upcoming: Sequence[PassRequest], progress: Progress) -> None:

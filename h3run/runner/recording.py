@@ -25,7 +25,6 @@ from h3run.record.record import (
 from h3run.routing.patch import Patch
 from h3run.runner.job import Job
 from h3run.runner.store import StoredPass
-from h3run.schedule import grid
 
 
 def build_of(
@@ -57,7 +56,7 @@ def record_of(job: Job, request: Request, build: Build, passes: Sequence[StoredP
     plan, notes = job.plan, [stored.notes for stored in passes]
     routing = [Routing(pass_index=index, **dict(seen)) for index, noted in enumerate(notes) for seen in noted.probed]
     results = [
-        PassResult(frames=grid.new_frames(index, plan.passes, plan.num_frames), reused=it.reused, **dict(it.notes.made))
+        PassResult(frames=plan.new_frames(index), reused=it.reused, **dict(it.notes.made))
         for index, it in enumerate(passes)
     ]
     observed = {
@@ -65,14 +64,15 @@ def record_of(job: Job, request: Request, build: Build, passes: Sequence[StoredP
         "placement": _each_once(noted.placement for noted in notes),
     }
     seconds: Counter[str] = Counter()
-    for noted in notes:
-        seconds.update(noted.seconds)
+    for stored in passes:
+        seconds.update({} if stored.reused else stored.notes.seconds)
     return Record(
         seed=job.timeline.seed,
         clauses=plan.clauses,
         mask_sha256=mask_hashes(routing, plan.passes),
         build=build.model_copy(update=observed),
         request=request,
+        parent=job.parent,
         plan=StoredPlan.of(plan),
         routing=routing,
         result=Result(

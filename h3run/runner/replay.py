@@ -1,16 +1,21 @@
 """Make a video again from its record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from h3run.errors import InputError
+from h3run.files import file_sha256
 from h3run.record.differences import build_differences, differing_names, kernel_differences
-from h3run.record.naming import video_paths
+from h3run.record.kept import Kept
+from h3run.record.naming import timeline_names, video_paths
 from h3run.record.outputs import RunFiles, Saving
-from h3run.routing.patch import Patch
+from h3run.record.record import Record
+from h3run.record.verify import own_record
+from h3run.runner.destination import Run, refuse_replacing
 from h3run.runner.job import prepare
-from h3run.runner.runner import Run, Runner
+from h3run.runner.runner import Runner
+from h3run.runner.take import ending_at, model_settings
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.timeline import Defaults
 
@@ -35,28 +40,21 @@ def replay(
     files = RunFiles(Path(video))
     record = files.read_record()
     request, then = record.request, record.build
-    [path] = video_paths([files.video], [], out)
-    if RunFiles(path.resolve()).record == RunFiles(files.video.resolve()).record:
-        raise InputError("a replay cannot replace its original: choose another `out`")
+    [path] = video_paths(timeline_names([files.video]), [], out)
+    refuse_replacing(files.video, RunFiles(path))
     if path.exists() and not saving.overwrite:  # to keep it, as `generate` would, proves nothing
         raise InputError(f"{path} exists, and a replay must run again. Choose another `out`, or give `overwrite`")
     if first_frame is None and not files.first_frame.is_file():
         raise InputError(f"{files.first_frame} is missing. Put it back, or give the original image as `first_frame`")
-    job = prepare(request.timeline, Defaults(), first_frame=first_frame or files.first_frame)
+    job = prepare(
+        request.timeline, Defaults(), kept=_kept(files.video, record), first_frame=first_frame or files.first_frame
+    )
+    job = replace(ending_at(job, record.plan.num_frames), meta=request.meta)
     if pixels_sha256(job.first_frame) != request.first_frame_sha256:
         raise InputError(f"{job.timeline.first_frame} is not the first frame that {files.video.name} was made from")
 
-    recorded: dict[str, Any] = {
-        "model": request.model,
-        "checkpoint": request.checkpoint,
-        "loras": list(zip(request.loras, (lora.strength for lora in then.loras), strict=False)),
-        "video_shift": request.video_shift,
-        "audio_shift": request.audio_shift,
-        "patch": Patch.parse(request.patch, request.patch_text),
-        "precision": then.precision,
-        "profile": then.profile,
-        "device": "cpu" if then.device == "cpu" else None,
-    }
+    recorded: dict[str, Any] = model_settings(record)
+    recorded |= {"precision": then.precision, "device": "cpu" if then.device == "cpu" else None}
     runner = Runner(**recorded | {name: value for name, value in runner_options.items() if value is not None})
     now = runner.build
     changed = differing_names(then.weight_files, now.weight_files)
@@ -70,10 +68,19 @@ def replay(
             "Point `model`, `checkpoint` and `loras` at the originals, or give `allow_different_weights`"
         )
 
-    run = runner.run(job, path, saving)
+    run = runner.run(job, path, replace(saving, reuse=False))
     again = run.read_record()
     differences = build_differences(then, again.build) + kernel_differences(record, again)
     if again.clauses != record.clauses:
         differences.append("this build turns the timeline into other clauses")
     latents, latents_again = ([made.latents_sha256 for made in it.result.passes] for it in (record, again))
     return Replay(run, latents == latents_again, differences)
+
+
+def _kept(video: Path, record: Record) -> Kept | None:
+    """An extension holds the frames that it kept, so it needs no parent."""
+    if record.parent is None:
+        return None
+    if not video.is_file() or own_record(video)[0] is None:
+        raise InputError(f"{video} is missing or was changed, and a replay takes the kept frames from it")
+    return Kept(video, file_sha256(video), record.parent)

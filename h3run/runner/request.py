@@ -41,7 +41,7 @@ class PassRequest:
 
 def request_of(job: Job, index: int, image: Image.Image, sigmas: Sigmas) -> PassRequest:
     """For one of a job's passes, which starts from `image`."""
-    plan, seed = job.plan, pass_seed(job.timeline.seed, index)
+    plan, seed = job.plan, pass_seed(job.timeline.seed, index, job.plan.kept_frames)
     clauses = tuple(plan.clauses_of(index))
     return PassRequest(job.prompt, image, clauses, plan.pass_frames, seed, sigmas, job.timeline.cfg_scale)
 

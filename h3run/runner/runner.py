@@ -1,61 +1,48 @@
 """The runner: timelines in, videos and their records out."""
 
 import warnings
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from threading import Event
-from typing import Any, Literal
+from typing import Any
 
-from h3run import limits
+import numpy as np
+
+from h3run import caches, limits
 from h3run.documents import errors_in
-from h3run.errors import H3RunError, InputError, RunError
-from h3run.files import file_sha256
+from h3run.errors import H3RunError, InputError
 from h3run.loader.card import is_full_size, read_card
-from h3run.loader.lora_choices import LoraChoice, parse_loras
+from h3run.loader.lora_choices import LoraChoice, has_turbo, parse_loras
 from h3run.loader.weights import locate
 from h3run.model.hardware import choose_hardware
 from h3run.model.model import Description, Model
 from h3run.model.profiles import DEFAULT_PROFILE, load_profile
 from h3run.model.sources import open_loras, open_sources, original_lora
 from h3run.model.tensor_cache import TensorCache
-from h3run.progress import Progress, cancellable, log, silent, stop_if
-from h3run.record.differences import build_differences, run_differences
-from h3run.record.naming import video_paths
+from h3run.progress import Progress, cancellable, log, silent
+from h3run.record.naming import take_paths, timeline_names, video_paths
 from h3run.record.outputs import RunFiles, Saving
-from h3run.record.ownership import SideFiles
-from h3run.record.record import Build, Record, Request
-from h3run.record.video import embedded_record
+from h3run.record.record import Request
 from h3run.record.workspace import Workspace
-from h3run.resources import cache_folder
 from h3run.routing.patch import DEFAULT_PATCH, Patch, load_patch
 from h3run.runner.chain import Chain
-from h3run.runner.failures import explain_failure
+from h3run.runner.destination import Destination, Run
+from h3run.runner.failures import explaining_failures
+from h3run.runner.footage import Footage, Video, actions_of
 from h3run.runner.job import Job, prepare
-from h3run.runner.joining import publish
+from h3run.runner.joining import SoundJoiner, publish, shown_frames_of
 from h3run.runner.recording import build_of, record_of
 from h3run.runner.request import PassRequest, request_of, tokenize
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.store import PassStore, StoredPass
+from h3run.runner.take import cut_video, prepare_take
 from h3run.schedule.explain import describe_losses
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.reading import TimelineSource
 
 _ANY_PATCH_OR_PROFILE = {"patch_sha256": None, "profile": None}  # they share embeddings and modulation tables
-
-
-@dataclass(frozen=True)
-class Run:
-    """`skipped` means that the video was there already, made from the same request."""
-
-    status: Literal["ok", "skipped", "failed"]
-    video: Path
-    record: Path
-    error: str | None = None
-
-    def read_record(self) -> Record:
-        return RunFiles(self.video).read_record()
 
 
 class Runner:
@@ -82,7 +69,8 @@ class Runner:
         self._progress = progress
         self._patch = patch if isinstance(patch, Patch) else load_patch(patch)
         loras = parse_loras(loras)
-        self.card = read_card(model, loras)
+        self.card, self.has_turbo = read_card(model, loras), has_turbo(loras)
+        caches.limit_bytes()  # a mistake in it must not wait for a finished pass
         self.shifts = _given_shifts(video_shift=video_shift, audio_shift=audio_shift)
         chosen_profile = load_profile(profile)
         hardware = choose_hardware(device, precision, chosen_profile)
@@ -103,7 +91,7 @@ class Runner:
             rules=self._patch.rules,
             hardware=hardware,
             profile=chosen_profile,
-            cache=TensorCache(cache_folder() / "tensors", self.build.bearing_on_bits() | _ANY_PATCH_OR_PROFILE),
+            cache=TensorCache(caches.TENSORS, self.build.bearing_on_bits() | _ANY_PATCH_OR_PROFILE),
             resident_blocks=resident_blocks,
             origins={part: paths[0] for part, paths in weights.files.parts.items()},
         )
@@ -119,6 +107,7 @@ class Runner:
         save_latents: bool = False,
         embed_record: bool = False,
         strict: bool = False,
+        reuse: bool = True,
         progress: Progress | None = None,
         cancel: Event | None = None,
         **overrides: Any,
@@ -127,35 +116,84 @@ class Runner:
 
         Setting `cancel`, from any thread, raises `Cancelled` here within a step. Finished passes are kept.
         """
-        job = prepare(timeline, self.card.defaults, strict, **overrides)
-        if any(slot.lost_input for slot in job.plan.slots):
-            warnings.warn("\n".join(["some input is lost:", *describe_losses(job.plan)]), stacklevel=2)
-        [path] = video_paths([Path(timeline) if isinstance(timeline, str | PathLike) else None], [], out)
-        return self.run(job, path, Saving(overwrite, save_latents, embed_record), progress=progress, cancel=cancel)
+        job = _warned(prepare(timeline, self.card.defaults, strict, **overrides))
+        [path] = video_paths(
+            timeline_names([Path(timeline) if isinstance(timeline, str | PathLike) else None]), [], out
+        )
+        return self.run(job, path, Saving(overwrite, save_latents, embed_record, reuse=reuse), (), progress, cancel)
+
+    def extend(
+        self,
+        video: str | Path | Run,
+        timeline: TimelineSource | None = None,
+        out: str | Path | None = None,
+        *,
+        at: float | None = None,
+        overwrite: bool = False,
+        save_latents: bool = False,
+        embed_record: bool = False,
+        strict: bool = False,
+        reuse: bool = True,
+        progress: Progress | None = None,
+        cancel: Event | None = None,
+        **overrides: Any,
+    ) -> Run:
+        """Keep a video's frames before `at` seconds, and go on with a timeline. With no actions it is a retake."""
+        cut = cut_video(video.video if isinstance(video, Run) else video, at)
+        job = _warned(prepare_take(cut, timeline, self.card.defaults, self.has_turbo, strict, **overrides))
+        [path] = take_paths(cut.kept.video, [], out)
+        for note in job.notes:
+            log.warning(note)
+        return self.run(job, path, Saving(overwrite, save_latents, embed_record, reuse=reuse), (), progress, cancel)
+
+    def render(
+        self,
+        timeline: TimelineSource,
+        *,
+        strict: bool = False,
+        reuse: bool = True,
+        progress: Progress | None = None,
+        cancel: Event | None = None,
+        **overrides: Any,
+    ) -> Video:
+        """As `generate`, but the video stays in memory."""
+        job = _warned(prepare(timeline, self.card.defaults, strict, **overrides))
+        frames = np.empty((job.plan.num_frames, *job.first_frame.size[::-1], 3), np.uint8)
+        passes, sounds = [], []
+        for index, (stored, footage) in enumerate(self._footage(job, reuse, progress, cancel)):
+            frames[slice(*job.plan.new_frames(index))] = footage.frames
+            passes.append(stored)
+            sounds.append(footage.sound)
+        record = record_of(job, self._request(job), self.build, passes, None)
+        return Video(frames, np.hstack(sounds), footage.sample_rate, actions_of(job.plan), record, job, passes)
+
+    def render_passes(
+        self,
+        timeline: TimelineSource,
+        *,
+        strict: bool = False,
+        reuse: bool = True,
+        progress: Progress | None = None,
+        cancel: Event | None = None,
+        **overrides: Any,
+    ) -> Iterator[Footage]:
+        """As `render`, a pass at a time, each made when it is asked for. One after another, they are the video."""
+        job = _warned(prepare(timeline, self.card.defaults, strict, **overrides))
+        return (footage for _, footage in self._footage(job, reuse, progress, cancel))
 
     def unload(self) -> None:
         """Give back the model's memory. The next video loads it again."""
         self.model.unload()
 
-    def check(self, job: Job, path: Path, saving: Saving, inputs: Collection[Path] = ()) -> bool:
-        """Refuse what can be refused before loading. True if the video is there already and is to be kept.
+    def destination(self, job: Job, path: Path, saving: Saving) -> Destination:
+        return Destination(job, self._request(job), self.build, RunFiles(path), saving)
 
-        `inputs` are the resolved paths of the images of a whole batch.
-        """
-        files = RunFiles(path)
-        side, workspace = SideFiles(files), Workspace(files)
-        if path.is_file() and not saving.overwrite:
-            if reason := self.why_not_finished(job, files, saving):
-                raise InputError(f"{path} exists, and {reason}. Choose another `out`, or replace it with `overwrite`")
+    def check(self, job: Job, path: Path, saving: Saving, inputs: Collection[Path] = ()) -> bool:
+        """Refuse what can be refused before loading. True if the video is there already and is to be kept."""
+        if self.destination(job, path, saving).check(inputs):
             return True
-        files.check_writable()
-        side.check(job.first_frame, saving, inputs or [job.image_path])
-        may_replace = saving.overwrite or workspace.finished_passes  # an interrupted run is about to finish its video
-        if not may_replace and (orphan := next(filter(side.is_ours, (files.latents, files.overlay)), None)):
-            raise InputError(f"{orphan} is left from an earlier video. Move it, or replace it with `overwrite`")
         with errors_in(path):
             tokenize(self.model, self.first_request(job))
-        files.check_room(job.disk_bytes)
         return False
 
     def run(
@@ -171,51 +209,49 @@ class Runner:
 
         `upcoming` are checked jobs that may follow. They change no result.
         """
-        files = RunFiles(path)
-        workspace, request = Workspace(files), self._request(job, files)
+        destination = self.destination(job, path, saving)
+        files, request, workspace = destination.files, destination.request, Workspace(destination.files)
         if self.check(job, path, saving):
-            return keep(path)
+            return destination.keep()
         with workspace.claimed():
-            if path.exists() and self.check(job, path, saving):  # another process just made it
-                return keep(path)
+            if path.exists() and destination.check():  # another process just made it
+                return destination.keep()
             reporting = cancellable(progress or self._progress, cancel)
-            following = [self.first_request(later) for later in upcoming]
-            chain = Chain(self.model, PassStore(workspace.passes, self.build), reporting, following)
+            store = PassStore(workspace.passes, self.build, saving.reuse)
+            chain = Chain(self.model, store, reporting, [self.first_request(later) for later in upcoming])
             passes: list[StoredPass] = []
             try:
-                _tell_of_other_builds(workspace, request, self.build, path)
-                for stored in chain.passes(job):
-                    passes.append(stored)
-                    if len(passes) == 1:
-                        workspace.note_attempt(record_of(job, request, self.build, passes, "it has not finished"))
-                publish(job, record_of(job, request, self.build, passes, None), passes, files, saving)
-            except Exception as error:
-                stop_if(cancel)  # a library may have turned a signal's exception into one of its own
-                message = explain_failure(error)
-                workspace.leave_failure(record_of(job, request, self.build, passes, message))
-                if isinstance(error, H3RunError):
-                    raise
-                raise RunError(message) from error
-        return Run("ok", path, files.record)
+                with explaining_failures(cancel):
+                    destination.tell_of_other_builds()
+                    for stored in chain.passes(job):
+                        passes.append(stored)
+                        if len(passes) == 1:
+                            workspace.note_attempt(record_of(job, request, self.build, passes, "it has not finished"))
+                    publish(job, record_of(job, request, self.build, passes, None), passes, files, saving)
+            except H3RunError as error:
+                workspace.leave_failure(record_of(job, request, self.build, passes, str(error)))
+                raise
+        return Run("ok", path, files.record, reused_passes=sum(stored.reused for stored in passes))
 
     def first_request(self, job: Job) -> PassRequest:
         return request_of(job, 0, job.first_frame, sigmas_of(self.model.description.configs, job.steps))
 
-    def why_not_finished(self, job: Job, files: RunFiles, saving: Saving) -> str | None:
-        side = SideFiles(files)
-        if side.record is None:
-            return "has no record that can be read"
-        if differing := run_differences(side.record, self._request(job, files), self.build):
-            return f"was made from another request, which differs in: {', '.join(differing)}"
-        if side.record.result.video_sha256 != file_sha256(files.video):
-            return "does not match a record beside it"
-        if saving.embed_record and embedded_record(files.video) is None:
-            return "has no record inside it"
-        return "its latents were not saved" if saving.save_latents and not side.is_ours(files.latents) else None
+    def _footage(
+        self, job: Job, reuse: bool, progress: Progress | None, cancel: Event | None
+    ) -> Iterator[tuple[StoredPass, Footage]]:
+        chain = Chain(self.model, PassStore(None, self.build, reuse), cancellable(progress or self._progress, cancel))
+        plan, actions, joiner = job.plan, actions_of(job.plan), SoundJoiner(job.plan)
+        with explaining_failures(cancel):
+            for index, (stored, frames) in enumerate(chain.passes_with_frames(job)):
+                shown, told = shown_frames_of(plan, index), actions[slice(*plan.new_frames(index))]
+                yield (
+                    stored,
+                    Footage(frames[shown.start : shown.stop], joiner.add(stored), stored.notes.sample_rate, told),
+                )
 
-    def _request(self, job: Job, files: RunFiles) -> Request:
+    def _request(self, job: Job) -> Request:
         return Request(
-            timeline=job.timeline.model_dump(mode="json", exclude_none=True) | {"first_frame": files.first_frame.name},
+            timeline=job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame"}),
             first_frame_sha256=pixels_sha256(job.first_frame),
             model=self._weights.model,
             checkpoint=self._weights.checkpoint,
@@ -223,7 +259,14 @@ class Runner:
             **self.shifts,
             patch=self._patch.name,
             patch_text=self._patch.text,
+            meta=job.meta,
         )
+
+
+def _warned(job: Job) -> Job:
+    if any(slot.lost_input for slot in job.plan.slots):
+        warnings.warn("\n".join(["some input is lost:", *describe_losses(job.plan)]), stacklevel=3)
+    return job
 
 
 def _given_shifts(**shifts: float | None) -> dict[str, Any]:
@@ -232,25 +275,3 @@ def _given_shifts(**shifts: float | None) -> dict[str, Any]:
         if not 0 < shift <= limits.SHIFT:
             raise InputError(f"`{name}` must be above 0 and at most {limits.SHIFT}, not {shift}")
     return given
-
-
-def keep(video: Path) -> Run:
-    """For a video that is finished already."""
-    files = RunFiles(video)
-    Workspace(files).tidy()
-    return Run("skipped", video, files.record)
-
-
-def _tell_of_other_builds(workspace: Workspace, request: Request, build: Build, video: Path) -> None:
-    """Their passes have other bits, so they are made again. They stay until the video is finished."""
-    if not (passes := workspace.finished_passes):
-        return
-    attempts = workspace.attempts
-    differences = [build_differences(it.build, build) for it in attempts if not run_differences(it, request, build)]
-    if not attempts:
-        differences = [["an earlier release"]]
-    if differences and all(differences):
-        log.warning(
-            f"{video}: its finished passes ({passes}) are from another build ({'; '.join(differences[0])}), so it "
-            "starts again. To go on from them, stop now and use that build"
-        )

@@ -1,4 +1,4 @@
-"""Finished passes on disk, each whole in one file. So a run can resume, and its memory does not grow."""
+"""Finished passes, each whole in one sealed file. So a run can resume or reuse, and its memory does not grow."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
+from h3run.caches import PASSES
 from h3run.files import arrays_sha256, json_sha256, whole_file
 from h3run.record.record import Build
 from h3run.runner.one_pass import Pass, PassNotes
@@ -20,49 +21,72 @@ Arrays = Mapping[str, NDArray]
 
 @dataclass(frozen=True)
 class StoredPass:
-    path: Path
+    content: Path | bytes
     notes: PassNotes
     reused: bool
 
     def array(self, name: str) -> NDArray:
         """The latents `video` and `audio`, the `sound`, the `last_frame`, or the bytes of the silent `mp4`."""
-        with safe_open(self.path, "np") as file:
-            return file.get_tensor(name)
+        return load(self.content.read_bytes() if isinstance(self.content, Path) else self.content)[name]
 
 
 class PassStore:
-    """A pass lies under the hash of its request, and of all else that decides its bits."""
+    """A pass lies under the hash of its request, and of all else that decides its bits.
 
-    def __init__(self, folder: Path, build: Build) -> None:
-        self._folder, self._build = folder, build.bearing_on_bits()
+    A run has its own copy of each, in `folder` or else in memory, since the cache may drop one at any time.
+    """
+
+    def __init__(self, folder: Path | None, build: Build, reuse: bool) -> None:
+        self._folder, self._build, self._reuse = folder, build.bearing_on_bits(), reuse
 
     def find(self, request: PassRequest, kernels: Mapping[str, str]) -> StoredPass | None:
         """Nothing, if it is damaged in any way."""
-        path = self._path(request, kernels)
-        with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError), safe_open(path, "np") as file:
-            notes = file.metadata()["notes"]
-            if file.metadata()["seal"] == _seal(path, notes, load_file(path)):
-                return StoredPass(path, PassNotes.model_validate_json(notes), reused=True)
-        return None
+        name = self._name(request, kernels)
+        if self._folder and (own := _unsealed(self._folder / name)):
+            return StoredPass(self._folder / name, own[1], reused=True)
+        cached = None
+        with suppress(OSError):
+            cached = _unsealed(PASSES.used(name)) if self._reuse else None
+        return cached and StoredPass(self._keep(name, cached[0]), cached[1], reused=True)
 
     def add(self, request: PassRequest, made: Pass, mp4: bytes) -> StoredPass:
-        path, notes = self._path(request, made.notes.made.kernels or {}), made.notes.model_dump_json()
+        name = self._name(request, made.notes.made.kernels or {})
         arrays = {
             "video": made.video_latents,
             "audio": made.audio_latents,
             "sound": made.sound,
             "last_frame": made.frames[-1],
             "mp4": np.frombuffer(mp4, np.uint8),
+            "notes": np.frombuffer(made.notes.model_dump_json().encode(), np.uint8),
         }
-        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        with whole_file(path) as scratch:
-            scratch.write_bytes(save(arrays, {"notes": notes, "seal": _seal(path, notes, arrays)}))
-        return StoredPass(path, made.notes, reused=False)
+        arrays = {part: np.ascontiguousarray(array) for part, array in arrays.items()}
+        content = save(arrays | {"seal": np.frombuffer(_seal(name, arrays), np.uint8)})
+        try:
+            return StoredPass(self._keep(name, content), made.notes, reused=False)
+        finally:  # even if the video's own disk is full
+            if self._reuse:
+                PASSES.add(name, len(content), lambda path: path.write_bytes(content))
 
-    def _path(self, request: PassRequest, kernels: Mapping[str, str]) -> Path:
-        return self._folder / f"{json_sha256([request.sha256, self._build, kernels])[:32]}.safetensors"
+    def _keep(self, name: str, content: bytes) -> Path | bytes:
+        if self._folder is None:
+            return content
+        with whole_file(self._folder / name) as scratch:
+            scratch.write_bytes(content)
+        return self._folder / name
+
+    def _name(self, request: PassRequest, kernels: Mapping[str, str]) -> str:
+        # A run that must make its passes afresh does not find those that an interrupted one took from the cache.
+        return f"{json_sha256([request.sha256, self._build, kernels, self._reuse])[:32]}.safetensors"
 
 
-def _seal(path: Path, notes: str, arrays: Arrays) -> str:
-    described = {name: [array.shape, str(array.dtype), arrays_sha256(array)] for name, array in arrays.items()}
-    return json_sha256([path.name, notes, described])
+def _unsealed(path: Path) -> tuple[bytes, PassNotes] | None:
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
+        arrays = load(content := path.read_bytes())
+        if arrays.pop("seal").tobytes() == _seal(path.name, arrays):
+            return content, PassNotes.model_validate_json(arrays["notes"].tobytes())
+    return None
+
+
+def _seal(name: str, arrays: Arrays) -> bytes:
+    described = {part: [array.shape, str(array.dtype), arrays_sha256(array)] for part, array in arrays.items()}
+    return json_sha256([name, described]).encode()

@@ -4,7 +4,7 @@ import hashlib
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, product
 from operator import sub
 from pathlib import Path
@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from h3run import limits
 from h3run.errors import InputError
+from h3run.schedule.timeline import Picture
 
 Size = tuple[int, int]
 
@@ -24,9 +25,9 @@ _CHART = bytes(chain.from_iterable(product((20, 70, 130, 190, 240), repeat=3)))
 _ROUNDING_LEVELS = 2
 
 
-def load_first_frame(path: Path, size: Size) -> Image.Image:
+def load_first_frame(source: Path | Picture, size: Size) -> Image.Image:
     """Upright sRGB, scaled to cover `size` and cropped to its centre."""
-    with _opened(path) as opened:
+    with _opened(source) as opened:
         image = _rgb(ImageOps.exif_transpose(opened))
     if image.size != size:
         covering = _covering(image.size, size)
@@ -40,9 +41,15 @@ def pixels_sha256(image: Image.Image) -> str:
     return hashlib.sha256(image.tobytes()).hexdigest()
 
 
-def first_frame_notes(path: Path, size: Size) -> list[str]:
+def check_first_frame(source: Path | Picture, size: Size) -> None:
+    """As far as its header tells."""
+    with _opened(source) as image:
+        _covering(image.size, size)
+
+
+def first_frame_notes(source: Path | Picture, size: Size, name: str = "first frame") -> list[str]:
     """What fitting the image to the video removes."""
-    with _opened(path) as image:
+    with _opened(source) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         width, height = image.size[::-1] if turned else image.size
         notes = ["Any transparent parts of the first frame are shown on white."] if image.has_transparency_data else []
@@ -51,7 +58,7 @@ def first_frame_notes(path: Path, size: Size) -> list[str]:
     if removed >= _CROP_WORTH_A_NOTE:
         edges = "top and bottom" if covering[1] > size[1] else "left and right"
         notes.append(
-            f"The first frame is {width}×{height} and the video {size[0]}×{size[1]}: "
+            f"The {name} is {width}×{height} and the video {size[0]}×{size[1]}: "
             f"the crop removes {removed:.0%} of it, at the {edges}."
         )
     return notes
@@ -66,12 +73,13 @@ def _covering(image: Size, video: Size) -> Size:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(source: Path | Picture) -> Iterator[Image.Image]:
+    path = source if isinstance(source, Path) else "(in memory)"
     too_large = f"first_frame {path} has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit"
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=_FORMATS) as image,
+            Image.open(source, formats=_FORMATS) if isinstance(source, Path) else nullcontext(_image(source)) as image,
         ):
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise InputError(too_large)
@@ -84,6 +92,21 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"first_frame {path} is not an image in one of: {', '.join(_FORMATS)}") from None
     except (OSError, SyntaxError) as error:
         raise InputError(f"first_frame {path} cannot be read: {error}") from None
+
+
+def _image(picture: Picture) -> Image.Image:
+    import numpy as np
+
+    if not isinstance(picture, Image.Image):
+        pixels = np.asarray(picture)
+        if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+            raise InputError(
+                f"first_frame as an array must be uint8 and [height, width, 3], not {pixels.dtype} {list(pixels.shape)}"
+            )
+        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    if 0 in picture.size:
+        raise InputError("first_frame has no pixels")
+    return picture
 
 
 def _rgb(image: Image.Image) -> Image.Image:

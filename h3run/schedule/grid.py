@@ -62,8 +62,9 @@ def new_frames(pass_index: int, passes: int, video_frames: int) -> tuple[int, in
     return first, video_frames if pass_index == passes - 1 else PASS_STRIDE * (pass_index + 1) + 1
 
 
-def pass_seed(seed: int, pass_index: int) -> int:
-    """The first pass has the run's seed. Later ones are hashed, so that neighbouring seeds share no pass."""
-    if pass_index == 0:
+def pass_seed(seed: int, pass_index: int, kept_frames: int = 0) -> int:
+    """A video's first pass has the run's seed. Later ones are hashed, so that no two in a shot start from one noise."""
+    if pass_index == kept_frames == 0:
         return seed
-    return int.from_bytes(hashlib.sha256(f"{seed}:{pass_index}".encode()).digest()[:4], "big")
+    place = f"{pass_index}:{kept_frames}" if kept_frames else pass_index
+    return int.from_bytes(hashlib.sha256(f"{seed}:{place}".encode()).digest()[:4], "big")

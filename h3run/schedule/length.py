@@ -13,10 +13,13 @@ _SLIGHTLY_OVER_FRAMES = 12
 
 @dataclass(frozen=True)
 class Length:
+    """Frames count from the first pass's first."""
+
     video_frames: int
     input_frames: int
     pass_frames: int = grid.TRAINED_FRAMES
     passes: int = 1
+    lead_frames: int = 0  # before the timeline's time 0: an extension starts on the last frame that it keeps
 
     def slot_starts(self) -> list[int]:
         """The first frame of every slot that makes new frames, then the end of the last."""
@@ -48,8 +51,8 @@ class Length:
         notes = [f"The video is chained from {self.passes} passes of {self.pass_frames} frames."]
         shorter = grid.PASS_STRIDE * (self.passes - 1) + 1
         if self.video_frames - shorter <= _SLIGHTLY_OVER_FRAMES:
-            end = shorter * 100 // grid.FPS / 100
-            notes.append(f"Ending at {end:.2f} s (frame {shorter}) would save one pass.")
+            frame = shorter - self.lead_frames
+            notes.append(f"Ending at {frame * 100 // grid.FPS / 100:.2f} s (frame {frame}) would save one pass.")
         return notes
 
 
@@ -79,6 +82,22 @@ def length_of(timeline: Timeline) -> Length:
         return Length(frames, frames, passes=grid.passes_for(frames))
     frames = timeline.num_frames or grid.TRAINED_FRAMES
     return Length(frames, frames, frames)
+
+
+def length_after_a_cut(timeline: Timeline) -> Length:
+    """One kept frame, and then only as many as the actions last. Slot 0 is the kept frame's."""
+    alone = length_of(timeline)
+    fills_a_pass = counts_slots(timeline) or not (timeline.segments or timeline.frames or timeline.duration)
+    frames = alone.input_frames if fills_a_pass else alone.input_frames + 1
+    if frames == 1:
+        raise InputError("slot 0 is the last frame that is kept, so these segments add no frame")
+    if frames <= alone.pass_frames:
+        return Length(frames, frames, alone.pass_frames, lead_frames=1)
+    return Length(frames, frames, passes=grid.passes_for(frames), lead_frames=1)
+
+
+def counts_slots(timeline: Timeline) -> bool:
+    return bool(timeline.slots or timeline.clauses or (timeline.segments and timeline.unit == "slots"))
 
 
 def _within_one_pass(slots: int, level: str) -> int:

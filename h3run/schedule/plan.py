@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 from h3run.schedule import grid
+from h3run.schedule.keys import format_keys, keys_by_clause
 from h3run.schedule.timeline import Level, Pooling
 
 Source = Literal["input", "held", "gap"]
@@ -65,6 +66,8 @@ class Plan(BaseModel):
     clauses: list[str]
     slots: list[Slot]
     notes: list[str]
+    kept_frames: int = Field(0, exclude_if=lambda frames: not frames)
+    """Of another video, which this one goes on from. The first pass starts on the last of them."""
 
     @property
     def slots_in_pass(self) -> int:
@@ -73,6 +76,30 @@ class Plan(BaseModel):
     def clauses_of(self, pass_index: int) -> list[str]:
         return self.clauses[pass_index * self.slots_in_pass : (pass_index + 1) * self.slots_in_pass]
 
+    def pass_start(self, pass_index: int) -> int:
+        """The video's frame that a pass starts on."""
+        return max(self.kept_frames - 1, 0) + grid.PASS_STRIDE * pass_index
+
+    def new_frames(self, pass_index: int) -> tuple[int, int]:
+        """The video's frames that come from a pass, end excluded."""
+        start = self.pass_start(0)
+        first, end = grid.new_frames(pass_index, self.passes, self.num_frames - start)
+        return max(start + first, self.kept_frames), start + end
+
     def shown_slots(self) -> list[Slot]:
-        """The slots that tile the finished video. The last may reach past its end."""
-        return [slot for slot in self.slots if not slot.repeats_join and slot.frames[0] < self.num_frames]
+        """The slots that tile the new frames. The last may reach past the video's end."""
+        new = range(self.kept_frames, self.num_frames)
+        return [slot for slot in self.slots if not slot.repeats_join and slot.frames[0] in new]
+
+    def frame_slots(self) -> list[Slot | None]:
+        """Each frame's slot. None where there is no clause, or none is known."""
+        frames: list[Slot | None] = [None] * self.num_frames
+        for slot in self.shown_slots():
+            start, end = slot.frames[0], min(slot.frames[1], self.num_frames)
+            frames[start:end] = [slot] * (end - start)
+        return frames
+
+    def frame_keys(self) -> list[str | None]:
+        """The key state that the model was told for each frame. None where no keys make its clause."""
+        told = {clause: format_keys(keys) for clause, keys in keys_by_clause().items()}
+        return [told.get(slot.clause) if slot else None for slot in self.frame_slots()]

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from h3run import limits
 from h3run.errors import InputError
 from h3run.schedule import grid
 from h3run.schedule.explain import describe_lost_input
 from h3run.schedule.keys import NO_KEYS, PRESETS, cancelled_keys, clause_for, clean_keys, format_keys, parse_keys
-from h3run.schedule.length import Length, end_seconds, length_of
+from h3run.schedule.length import Length, counts_slots, end_seconds, length_after_a_cut, length_of
 from h3run.schedule.plan import Plan, Slot
 from h3run.schedule.pooling import Pooled, pool_max, pool_snap
 from h3run.schedule.presses import Press, close_rollover, presses_of
@@ -17,21 +18,33 @@ from h3run.schedule.spans import Span, spans_of
 from h3run.schedule.timeline import Pooling, Timeline
 
 
-def plan(timeline: TimelineSource, *, strict: bool = False) -> Plan:
-    """What the model will be told. With `strict`, input that does not reach the model is an error."""
+def plan(timeline: TimelineSource, *, strict: bool = False, kept_frames: int = 0) -> Plan:
+    """What the model will be told. With `strict`, input that does not reach the model is an error.
+
+    With `kept_frames`, the timeline's time 0 comes after so many frames of another video.
+    """
     loaded = timeline if isinstance(timeline, Timeline) else load_timeline(timeline)
     with errors_in_timeline(timeline):
-        result = _plan(loaded)
+        result = _plan(loaded, kept_frames)
         if strict:
             _refuse_lost_input(result)
     return result
 
 
-def _plan(timeline: Timeline) -> Plan:
-    length = length_of(timeline)
+def checked_length(timeline: Timeline, kept_frames: int = 0) -> Length:
+    """Refuses all that planning would, in a small part of its time."""
+    length = length_after_a_cut(timeline) if kept_frames else length_of(timeline)
     if timeline.width and timeline.height:
         length.check_size(timeline.width, timeline.height)
-    pooling = _pooling(timeline)
+    if timeline.segments and timeline.unit == "slots":
+        presses_of(timeline)  # the other units' lengths needed them
+    if kept_frames + length.video_frames - length.lead_frames > limits.VIDEO_SECONDS * grid.FPS:
+        raise InputError(f"the whole video would be longer than the limit, an hour ({limits.VIDEO_SECONDS} s)")
+    return length
+
+
+def _plan(timeline: Timeline, kept_frames: int) -> Plan:
+    length, pooling = checked_length(timeline, kept_frames), _pooling(timeline)
     if timeline.clauses is not None:
         slots = [
             Slot(slot=index, pass_index=0, frames=(grid.slot_start(index), grid.slot_start(index + 1)), clause=clause)
@@ -39,16 +52,19 @@ def _plan(timeline: Timeline) -> Plan:
         ]
     else:
         slots = _key_slots(timeline, length, pooling)
+    if start := kept_frames - length.lead_frames:
+        slots = [it.model_copy(update={"frames": (start + it.frames[0], start + it.frames[1])}) for it in slots]
     return Plan(
         level=timeline.level,
         pooling=pooling,
-        num_frames=length.video_frames,
+        num_frames=start + length.video_frames,
         passes=length.passes,
         pass_frames=length.pass_frames,
         padding_frames=length.video_frames - length.input_frames,
         clauses=[slot.clause for slot in slots],
         slots=slots,
         notes=[*_padding_notes(timeline, length), *length.notes()],
+        kept_frames=kept_frames,
     )
 
 
@@ -82,23 +98,30 @@ def _key_slots(timeline: Timeline, length: Length, pooling: Pooling | None) -> l
         return list(_slots([Pooled(keys, "input") for _ in starts[1:]], length, None))
 
     presses = presses_of(timeline)
-    asked = _padded_spans(presses, timeline, length)
-    if timeline.slots or (timeline.segments and timeline.unit == "slots"):
-        return list(_slots(pool_max(asked, starts), length, None))
+    if counts_slots(timeline):
+        return list(_slots(pool_max(_padded_spans(presses, timeline, length, 0), starts), length, None))
+
+    lead = length.lead_frames
+    starts, asked = [start - lead for start in starts[lead:]], _padded_spans(presses, timeline, length, lead)
     if pooling == "max":
         pooled = pool_max(asked, starts)
     else:
         closed, rollovers = close_rollover(presses)
-        pooled = pool_snap(_padded_spans(closed, timeline, length), rollovers, starts, length.video_frames)
-    return list(_slots(pooled, length, _frame_keys(asked)))
+        spans = _padded_spans(closed, timeline, length, lead)
+        pooled = pool_snap(spans, rollovers, starts, length.video_frames - lead)
+    frame_keys = _frame_keys(asked)
+    if lead:  # the kept frame takes the state that follows it
+        pooled, frame_keys = [Pooled(pooled[0].keys, pooled[0].source), *pooled], [frame_keys[0], *frame_keys]
+    return list(_slots(pooled, length, frame_keys))
 
 
-def _padded_spans(presses: Sequence[Press], timeline: Timeline, length: Length) -> list[Span]:
+def _padded_spans(presses: Sequence[Press], timeline: Timeline, length: Length, lead: int) -> list[Span]:
+    """On the timeline's clock, which starts `lead` frames into the first pass."""
     spans = spans_of(presses, end_seconds(timeline), hold=timeline.gaps == "hold")
-    last, end = spans[-1] if spans else Span(0, 0, NO_KEYS, "gap"), length.slot_starts()[-1]
+    last, end = spans[-1] if spans else Span(0, 0, NO_KEYS, "gap"), length.slot_starts()[-1] - lead
     if last.end >= end:
         return spans
-    if last.end >= length.video_frames or _keeps_last_state(timeline, length):
+    if last.end >= length.video_frames - lead or _keeps_last_state(timeline, length):
         return [*spans, replace(last, start=last.end, end=end, source="gap" if last.source == "gap" else "held")]
     return [*spans, Span(last.end, end, NO_KEYS, "gap")]
 

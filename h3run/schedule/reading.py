@@ -24,7 +24,7 @@ def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
             overrides |= read_action_text(overrides.pop("actions")).fields
     with errors_in_timeline(source):
         if isinstance(source, Timeline):
-            fields = source.model_dump(exclude_none=True)
+            fields = source.model_dump(exclude_none=True, exclude_unset=True)
         else:
             fields = lower_names(source if isinstance(source, Mapping) else _read_fields(Path(source)))
         replaced = {*overrides, *(LEVELS if overrides.keys() & {"preset", "segments"} else ())}
@@ -34,18 +34,30 @@ def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
             replaced.add("num_frames")
         kept = {name: value for name, value in fields.items() if name not in replaced}
         timeline = validate(Timeline, kept | overrides)
-    if timeline.first_frame is None:
-        return timeline
     folder = Path(source).parent if isinstance(source, str | PathLike) and "first_frame" not in overrides else Path()
-    image = timeline.first_frame.expanduser() if timeline.first_frame.parts[:1] == ("~",) else timeline.first_frame
-    return timeline.model_copy(update={"first_frame": folder / image})
+    return beside(timeline, folder)
+
+
+def beside(timeline: Timeline, folder: Path) -> Timeline:
+    """With its first frame's path counted from a folder."""
+    if not isinstance(image := timeline.first_frame, Path):
+        return timeline
+    return timeline.model_copy(
+        update={"first_frame": folder / (image.expanduser() if image.parts[:1] == ("~",) else image)}
+    )
 
 
 def errors_in_timeline(source: TimelineSource) -> AbstractContextManager[None]:
     return errors_in(source) if isinstance(source, str | PathLike) else nullcontext()
 
 
+def is_manifest(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson")
+
+
 def _read_fields(path: Path) -> dict[str, Any]:
+    if is_manifest(path):
+        raise InputError("this is a manifest of many timelines, which only `h3run generate` takes")
     foreign, fields = read_any_format(path)
     if foreign:
         raise InputError(

@@ -1,11 +1,12 @@
 """The timeline format."""
 
 from operator import ne
+from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Protocol, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from h3run import limits
 from h3run.documents import Document
@@ -68,10 +69,21 @@ def _not_blank(text: str) -> str:
     return text
 
 
-def _possible_path(path: Path) -> Path:
-    if "\0" in str(path):
+class Picture(Protocol):
+    """An image in memory: Pillow's, or an array."""
+
+    @property
+    def size(self) -> Any: ...
+
+
+def _path_or_picture(given: Any) -> Path | Picture:
+    if hasattr(given, "__array__") or hasattr(type(given), "__array_interface__"):
+        return given
+    if not isinstance(given, str | PathLike):
+        raise ValueError(f"should be an image's path, not {given!r:.60}")
+    if "\0" in str(given):
         raise ValueError("a path cannot hold a NUL character")
-    return path
+    return Path(given)
 
 
 _NUMBER = BeforeValidator(_not_a_truth_value)
@@ -82,6 +94,9 @@ Clause = Annotated[str, Field(max_length=limits.CLAUSE_CHARACTERS), AfterValidat
 Time = Annotated[float, Field(ge=0), _NUMBER]
 Side = Annotated[int, Field(gt=0, le=limits.VIDEO_SIDE), _NUMBER, AfterValidator(_whole_rows)]
 Steps = Annotated[int, Field(ge=1, le=limits.STEPS), _NUMBER]
+FirstFrame = Annotated[
+    Path | Picture, PlainValidator(_path_or_picture, json_schema_input_type=Path), PlainSerializer(lambda given: given)
+]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), _NUMBER]
 
 
@@ -124,7 +139,7 @@ class Timeline(Document):
     """For editors only."""
     prompt: Annotated[str, Field(max_length=limits.PROMPT_CHARACTERS), AfterValidator(_not_blank)] | None = None
     """The scene, in words. Needed to generate."""
-    first_frame: Annotated[Path, AfterValidator(_possible_path)] | None = None
+    first_frame: FirstFrame | None = None
     """An image, relative to the timeline's file. Needed to generate."""
     seed: Seed = 0
     steps: Steps | None = None

@@ -9,8 +9,8 @@ function show(frame) {
   scrub.value = frame;
   clock.textContent = `frame ${frame} · ${(frame / FPS).toFixed(2)} s`;
   for (const card of visible("article:has(video)")) {
-    const slot = slotsByArm[card.dataset.arm].find((candidate) => frame < candidate.end);
-    card.querySelector(".clause").textContent = slot?.clause ?? "(no clauses)";
+    const slot = slotsByArm[card.dataset.arm].find(({ start, end }) => start <= frame && frame < end);
+    card.querySelector(".clause").textContent = slot?.clause ?? "(no clause is known)";
     for (const key of card.querySelectorAll("kbd")) {
       const name = key.dataset.key;
       key.className = slot?.told.includes(name) ? "told" : slot?.asked.includes(name) ? "lost" : "";
@@ -29,7 +29,7 @@ function follow() {
   const [lead, ...others] = visible("video");
   if (!playing || !lead) return;
   if (lead.ended) {
-    seek(0);
+    seek(Number(scrub.defaultValue));
     for (const video of visible("video")) video.play().catch(() => {});
   }
   for (const video of others) {
@@ -50,10 +50,16 @@ function setPlaying(on) {
   follow();
 }
 
+function showChosen() {
+  for (const section of document.querySelectorAll(".runs")) section.hidden = section.dataset.seed !== seed?.value;
+  setPlaying(false);
+}
+
 play.onclick = () => setPlaying(!playing);
 scrub.oninput = () => setPlaying(false);
-seed.onchange = () => {
-  for (const section of document.querySelectorAll(".runs")) section.hidden = section.dataset.seed !== seed.value;
-  setPlaying(false);
-};
-seed.onchange();
+for (const video of document.querySelectorAll("video")) {
+  video.onpointerenter = () => (video.muted = false);
+  video.onpointerleave = () => (video.muted = true);
+}
+seed?.addEventListener("change", showChosen);
+showChosen();

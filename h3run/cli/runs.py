@@ -1,0 +1,66 @@
+"""Run a batch, and say how it went."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from h3run.cli.output import in_flags, say, show, show_json
+from h3run.cli.stopping import STOPPING
+from h3run.errors import H3RunError
+
+if TYPE_CHECKING:
+    from h3run.record.outputs import Saving
+    from h3run.runner.batch import Task
+    from h3run.runner.destination import Run
+
+
+def run_all(tasks: Sequence["Task"], saving: "Saving", inputs: Collection[Path] = ()) -> list["Run"]:
+    from h3run.runner.batch import run_batch
+
+    return run_batch(tasks, saving, inputs, lambda run: _finish(run, saving.overlay), STOPPING)
+
+
+def show_runs(runs: Sequence["Run"], as_json: bool) -> None:
+    if as_json:
+        show_json([asdict(run) | {"video": run.video if run.is_finished else None} for run in runs])
+    elif made := [str(run.video) for run in runs if run.is_finished]:
+        show(*made)
+
+
+def summarize(runs: Sequence["Run"], is_shared: bool = False) -> None:
+    """Exits 1 unless every video is there. Of a batch that `is_shared`, another process may be making some."""
+    counts = Counter(run.status for run in runs)
+    if len(runs) > 1:
+        busy = f", {counts['busy']} busy" if counts["busy"] else ""
+        finished = f"{counts['ok']} made, {counts['skipped']} already finished"
+        say(f"{len(runs)} runs: {finished}{busy}, {counts['failed']} failed")
+        for run in runs:
+            if run.error:
+                say(f"  failed: {run.video}" + (f", see {run.record}" if run.record.exists() else f": {run.error}"))
+    if counts["failed"] or (counts["busy"] and not is_shared):
+        raise typer.Exit(1)
+
+
+def _finish(run: "Run", overlay: bool) -> "Run":
+    """Draw the overlay if it is asked for, and say how the run went."""
+    if run.error:
+        run = replace(run, error=in_flags(run.error))
+    elif overlay and run.is_finished:
+        from h3run.experiment.overlay import ensure_overlay
+
+        try:
+            say(f"overlay: {ensure_overlay(run.video)}")
+        except (H3RunError, OSError) as error:
+            run = replace(run, status="failed", error=f"the video is finished, but not its overlay: {error}")
+    words = {
+        "ok": f"made, with {run.reused_passes} of its passes reused" if run.reused_passes else "made",
+        "skipped": "already finished, for this same request",
+        "busy": "busy: another run is making it right now",
+        "failed": f"failed: {run.error}",
+    }
+    say(f"{run.video}: {words[run.status]}")
+    return run

@@ -1,0 +1,47 @@
+"""Pages that play videos in step. Each is one HTML file that needs no network."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from h3run.errors import InputError
+from h3run.files import write_whole
+from h3run.schedule.keys import keys_by_clause
+from h3run.schedule.plan import Plan
+
+_MARK = b'<meta name="generator" content="h3run">'
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    write_whole(path, environment.get_template(template).render(values))
+
+
+def check_page_path(path: Path) -> None:
+    """Only a page that h3run wrote is replaced."""
+    with suppress(OSError), path.open("rb") as page:
+        if _MARK in page.read(1000) and not path.is_symlink():
+            return
+    if path.exists() or path.is_symlink():
+        raise InputError(f"{path} is in the way, and is not a page that h3run wrote. Move it, or choose another name")
+
+
+def slots_for_page(plan: Plan) -> list[dict[str, object]]:
+    return [
+        {
+            "start": slot.frames[0],
+            "end": min(slot.frames[1], plan.num_frames),
+            "clause": slot.clause,
+            "told": "".join(sorted(keys_by_clause().get(slot.clause, ()))),
+            "asked": slot.pooled or "",
+        }
+        for slot in plan.shown_slots()
+    ]

@@ -1,0 +1,92 @@
+"""Any video's frames, as a player shows them: upright, with square pixels, each at its own time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h3run.errors import InputError
+from h3run.record.video import opened
+from h3run.schedule.grid import FPS
+
+Pixels = NDArray[np.uint8]  # [height, width, 3]
+
+_EXACT_ROUNDING = 0xC2000  # swscale's accurate_rnd, bitexact and full_chroma_int
+_ROUNDING_FRAMES = 0.25  # some files keep times in whole milliseconds
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A decoded frame. Its pixels are converted only when they are asked for."""
+
+    start: float  # seconds since the first frame
+    end: float
+    _frame: Any
+    _pixel_aspect: float
+
+    @property
+    def size(self) -> tuple[int, int]:
+        size = round(self._frame.width * self._pixel_aspect), self._frame.height
+        return size[::-1] if self._turn[0] else size
+
+    def pixels(self, size: tuple[int, int] | None = None, colours: str = "rgb24") -> Pixels:
+        from av.video.reformatter import Interpolation
+
+        is_transposed, across, down = self._turn
+        width, height = (size or self.size)[:: -1 if is_transposed else 1]
+        # FFmpeg's quick rounding darkens by a level, which would add up from take to take.
+        how = Interpolation.AREA if size else Interpolation.BICUBIC | _EXACT_ROUNDING
+        pixels = self._frame.to_ndarray(format=colours, width=width, height=height, interpolation=how, threads=1)
+        return np.ascontiguousarray((pixels.swapaxes(0, 1) if is_transposed else pixels)[::down, ::across])
+
+    @property
+    def is_as_stored(self) -> bool:
+        return self._turn == (False, 1, 1) and self._pixel_aspect == 1
+
+    @property
+    def _turn(self) -> tuple[bool, int, int]:
+        """Whether rows become columns, and then the direction across and down."""
+        if "DISPLAYMATRIX" not in self._frame.side_data:
+            return False, 1, 1
+        a, b, _, c, d = np.frombuffer(bytes(self._frame.side_data["DISPLAYMATRIX"]), np.int32)[:5].tolist()
+        across, down = (c, b) if abs(b) > abs(a) else (a, d)
+        return abs(b) > abs(a), -1 if across < 0 else 1, -1 if down < 0 else 1
+
+
+def shown_frames(video: Path) -> Iterator[Shown]:
+    with opened(video) as file:
+        stream = file.streams.video[0]
+        usual, aspect = 1 / float(stream.guessed_rate or FPS), float(stream.sample_aspect_ratio or 1)
+        start, origin = 0.0, None
+        decoded: Iterator[Any] = chain(file.decode(stream), [None])
+        for frame, following in pairwise(decoded):
+            origin = frame.time if origin is None else origin
+            if following and following.time is not None and origin is not None:
+                end = max(start, following.time - origin)
+            else:
+                end = start + (float(frame.duration * frame.time_base) if frame.duration and frame.time_base else usual)
+            yield Shown(start, end, frame, aspect)
+            start = end
+
+
+def first_shown(video: Path) -> Shown:
+    if (first := next(shown_frames(video), None)) is None:
+        raise InputError(f"{video} has no frames")
+    return first
+
+
+def at_our_rate(video: Path) -> Iterator[Shown]:
+    """What is showing at each 24th of a second."""
+    due = 0
+    for shown in shown_frames(video):
+        while due + _ROUNDING_FRAMES < shown.end * FPS:
+            yield shown
+            due += 1
+
+
+def read_frames(video: Path) -> Iterator[Pixels]:
+    return (shown.pixels() for shown in shown_frames(video))
