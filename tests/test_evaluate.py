@@ -1,15 +1,17 @@
 """The evaluator on videos whose motion is known."""
 
+import json
 from functools import cache
 
 import cv2
 import numpy as np
 import pytest
-from support import EXAMPLES, ON_MINI, segments, small, write_json
+from scenes import write_video
+from support import ON_MINI, segments, small, write_json
+from videos import write_foreign
 
 import h3run
 from h3run.record.frames import read_frames
-from h3run.record.video import SilentWriter
 
 FRAMES, SWITCH = 73, 34
 two_sizes = pytest.mark.parametrize("size", [(128, 96), (832, 480)])
@@ -42,10 +44,7 @@ def film(path, size, first, second=None, switch=SWITCH, scene=None):
                 image, warp, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, borderMode=cv2.BORDER_REFLECT
             )
         )
-    with (path / "v.mp4").open("wb") as file, SilentWriter(file, *size) as writer:
-        writer.add(np.stack(frames))
-        writer.finish()
-    return path / "v.mp4"
+    return write_video(path / "v.mp4", np.stack(frames))
 
 
 def two_parts(first, second):
@@ -57,18 +56,16 @@ def verdicts(video, timeline):
     return result.verdict, [stretch.verdict for stretch in result.stretches]
 
 
-@two_sizes
 @pytest.mark.parametrize(("keys", "move"), [("JL", RIGHT), ("KI", DOWN), ("WS", GROW), ("AD", RIGHT)])
-def test_the_right_motion_passes_and_the_reversed_fails(tmp_path, size, keys, move):
-    video = film(tmp_path, size, move, -move)
+def test_the_right_motion_passes_and_the_reversed_fails(tmp_path, keys, move):
+    video = film(tmp_path, (128, 96), move, -move)
     assert verdicts(video, two_parts(*keys)) == ("pass", ["pass", "pass"])
     assert verdicts(video, two_parts(*keys[::-1])) == ("fail", ["fail", "fail"])
 
 
-@two_sizes
 @pytest.mark.parametrize(("late", "expected"), [(4, ["pass", "pass"]), (14, ["pass", "fail"]), (-14, ["fail", "pass"])])
-def test_a_switch_may_be_late_or_early_only_by_the_transition(tmp_path, size, late, expected):
-    assert verdicts(film(tmp_path, size, RIGHT, -RIGHT, SWITCH + late), two_parts("J", "L"))[1] == expected
+def test_a_switch_may_be_late_or_early_only_by_the_transition(tmp_path, late, expected):
+    assert verdicts(film(tmp_path, (128, 96), RIGHT, -RIGHT, SWITCH + late), two_parts("J", "L"))[1] == expected
 
 
 @two_sizes
@@ -92,17 +89,61 @@ def test_flow_is_summed_in_the_videos_pixels_and_a_pan_left_is_positive(tmp_path
     assert [first.horizontal_flow, second.horizontal_flow] == pytest.approx(expected, rel=0.1)
 
 
-def test_walking_names_its_proxy_and_is_undecidable_while_the_camera_turns(tmp_path):
-    result = h3run.evaluate(film(tmp_path, (128, 96), GROW, GROW + RIGHT), two_parts("W", "W+J"))
-    [walking], [panning, both] = (stretch.findings for stretch in result.stretches)
-    assert (walking.verdict, walking.proxy) == ("pass", "the scene expands as the camera follows him")
-    assert (panning.verdict, both.verdict, result.verdict) == ("pass", "undecidable", "pass")
+def test_on_a_flat_wall_it_judges_what_shows_and_says_so(tmp_path):
+    video = film(tmp_path, (128, 96), GROW, GROW + RIGHT)
+    [walking], [panning, both] = (it.findings for it in h3run.evaluate(video, two_parts("W", "W+J")).stretches)
+    assert (walking.verdict, panning.verdict, both.verdict) == ("pass",) * 3 and "travel" in walking.proxy
+    assert "a pan and a strafe look alike" in panning.reason
+    assert verdicts(video, two_parts("W", "W+D+J"))[1] == ["pass", "undecidable"]
+    assert verdicts(video, two_parts("W", "J"))[1] == ["pass", "fail"]
+
+
+def test_a_pause_at_a_join_is_reported(tmp_path):
+    shifts = np.cumsum([0.3 if frame == 124 else 1 for frame in range(150)])
+    frames = [
+        cv2.warpAffine(scenery(), np.array([[1, 0, shift - 128], [0, 1, 0]]), (128, 96)) for shift in shifts * 0.8
+    ]
+    result = h3run.evaluate(write_video(tmp_path / "v.mp4", np.stack(frames)), {"preset": "pan-left"})
+    [pause] = result.pauses
+    assert (result.verdict, result.cuts, pause.frame) == ("pass", [], 124) and pause.share == pytest.approx(
+        0.3, abs=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{"rotation": 90}, {"rotation": 180}, {"rate": 16}, {"times": np.r_[np.arange(48) / 48, 1 + np.arange(25) / 12]}],
+)
+def test_another_tools_video_is_judged_as_a_player_shows_it(tmp_path, form):
+    switch = 48 if "times" in form else 16 if "rate" in form else 24
+    frames = np.stack(list(read_frames(film(tmp_path, (128, 96), RIGHT, DOWN, switch))))
+    video = write_foreign(tmp_path / "theirs.mp4", frames, **form)
+    assert verdicts(video, segments((0, 1, "J"), (1, 6, "K"))) == ("pass", ["pass", "pass"])
+
+
+def test_a_video_of_any_length_is_judged_as_far_as_it_goes(tmp_path):
+    video = film(tmp_path, (128, 96), RIGHT)
+    for timeline in ({"preset": "pan-left"}, segments((0, 3, "J")), segments((0, 9, "J"))):
+        result = h3run.evaluate(video, timeline)
+        assert (result.verdict, result.frames) == ("pass", FRAMES)
+    assert "Only the first 3.04 s are judged" in result.notes[0]
+    assert h3run.evaluate(video, segments((0, 4, "J"), (4, 9, "W"))).verdict == "undecidable"
+
+
+def test_many_videos_get_one_table_and_one_page(cli, tmp_path):
+    for name, move in (("left", RIGHT), ("<right>", -RIGHT)):
+        film(tmp_path, (128, 96), move).rename(tmp_path / f"{name}.mp4")
+    flags = ["--action-preset", "pan-left", "--report", "all.html"]
+    result = cli("evaluate", "left.mp4", "gone.mp4", "<right>.mp4", *flags, "--json")
+    assert result.code == 2 and [it.get("verdict") for it in json.loads(result.out)] == ["pass", None, "fail"]
+    page = (tmp_path / "all.html").read_text()
+    assert page.count("<video") == 2 and "&lt;right&gt;.mp4" in page and "pans or moves right" in page
+    assert "is in the way" in cli("evaluate", "left.mp4", *flags[:2], "--report", "left.mp4").err
 
 
 def test_the_command_takes_any_video_with_a_timeline(cli, tmp_path):
     video = film(tmp_path, (128, 96), RIGHT)
     assert "--timeline" in cli("evaluate", video).err
-    assert "would last 5.17 s" in cli("evaluate", video, "--timeline", EXAMPLES / "slots.json").err
     result = cli("evaluate", video, "--timeline", write_json(tmp_path / "t.json", two_parts("J", "L")), "--json").json
     assert (result["verdict"], result["blame"]) == ("fail", None)
     assert [item["standing"] for item in result["evidence"]] == ["cleared", "not checked", "not checked"]

@@ -61,6 +61,49 @@ def test_criteria_are_stored_first_and_changing_them_makes_a_new_experiment(expe
     assert kept["arms"] == first["arms"]
 
 
+QUESTION = """
+title = "Do steps matter?"
+prompt = "Lights."
+steps = 1
+width = 64
+height = 32
+scenes = [{ name = "lights", first_frame = "a.png" }, { first_frame = "a.png", prompt = "Rain." }]
+arms = [
+    { name = "one", actions = { preset = "pan-left", num_frames = 22 } },
+    { name = "two", steps = 2 },
+    { name = "guided", cfg_scale = 2 },
+]
+"""
+
+
+def test_a_file_with_its_own_scenes_and_nothing_made_twice(cli, tmp_path):
+    (tmp_path / "in").mkdir()
+    shutil.copy(EXAMPLES / "lights.png", tmp_path / "in/a.png")
+    (tmp_path / "in/q.toml").write_text(QUESTION)
+
+    def run(*flags):
+        return cli("experiment", "in/q.toml", *ON_MINI, "--json", *flags).json
+
+    assert run("--dry-run")["to_make"] == 6 and not list(tmp_path.glob("q-*"))
+    first = run()
+    folder = (tmp_path / first["report"]).parent
+    timelines = [
+        json.loads((folder / it["record"]).read_text())["request"]["timeline"]
+        for arm in first["arms"]
+        for it in arm["runs"]
+    ]
+    assert [(it["prompt"], it["steps"], it["cfg_scale"]) for it in timelines] == [
+        (prompt, *arm) for arm in ((1, 1), (2, 1), (1, 2)) for prompt in ("Lights.", "Rain.")
+    ]
+    assert first["arms"][0]["stretches"][0]["asked"] == "pans left slowly"
+
+    (tmp_path / "in/q.toml").write_text(QUESTION.replace("Do steps", "Does anything"))
+    assert run("--dry-run", "--seeds", "0-1").items() >= {"passes": 12, "to_make": 6}.items()
+    assert "0 made, 6 already finished" in cli("experiment", "in/q.toml", *ON_MINI).err
+    assert "Does anything" in (tmp_path / first["report"]).read_text()
+    assert cli("experiment", "in/q.toml", "--dry-run", "--json").json["to_make"] == 6  # with no weights at hand
+
+
 def test_failed_runs_stay_in_the_counts(experiment, tmp_path):
     result = experiment("own.toml", "--cfg-scale", "1e39")
     results = json.loads(result.out)

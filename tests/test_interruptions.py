@@ -158,7 +158,7 @@ def test_a_finished_pass_is_reused_only_if_it_is_whole_and_for_the_same_request(
     timeline = LONG | {"prompt": "Another."} if change == "another request" else LONG
     [path] = tmp_path.glob(".v.partial/passes/*.safetensors")
     good = path.read_bytes()
-    damaged = {"its last bytes": good[:-4] + b"oops", "its seed": good.replace(b'seed\\":0', b'seed\\":1')}
+    damaged = {"its last bytes": good[:-4] + b"oops", "its seed": good.replace(b'seed":0', b'seed":1')}
     assert good not in damaged.values()
     path.write_bytes(damaged.get(change, good))
 

@@ -106,7 +106,9 @@ def test_caches_spare_the_work_and_damage_is_rebuilt(tmp_path, monkeypatch):
     def made(name, **options):
         stages = set()
         fresh = h3run.Runner(TINY, "cpu", progress=lambda stage, *_: stages.add(stage), **options)
-        return latents_hashes(fresh.generate(small(), tmp_path / f"{name}.mp4")), "modulation tables" in stages
+        return latents_hashes(
+            fresh.generate(small(), tmp_path / f"{name}.mp4", reuse=False)
+        ), "modulation tables" in stages
 
     first, _ = made("cold")
     assert made("warm") == (first, False)

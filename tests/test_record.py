@@ -162,7 +162,11 @@ def test_a_browser_shows_the_models_own_colours(tmp_path, width, height):
     with mp4.SilentWriter(silent := io.BytesIO(), width, height) as writer:
         writer.add(np.ascontiguousarray(frames))
         writer.finish()
-    mp4.join(tmp_path / "v.mp4", [mp4.Piece(silent.getvalue(), range(4), np.zeros((2, 5333), np.float32))], 32000)
+    mp4.join(
+        tmp_path / "v.mp4",
+        [mp4.Piece(silent.getvalue(), range(4))],
+        mp4.Soundtrack(32000, [np.zeros((2, 5333), np.float32)]),
+    )
     source = "data:video/mp4;base64," + base64.b64encode((tmp_path / "v.mp4").read_bytes()).decode()
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
@@ -179,8 +183,8 @@ def test_an_hours_record_fits_inside_a_video(made, tmp_path):
     text = '{"format": 1, "slots": "' + "雨" * 4_000_000 + '"}'
     mp4.join(
         tmp_path / "long.mp4",
-        [mp4.Piece(made.video.read_bytes(), range(22), np.zeros((2, 3200), np.float32))],
-        32000,
+        [mp4.Piece(made.video.read_bytes(), range(22))],
+        mp4.Soundtrack(32000, [np.zeros((2, 3200), np.float32)]),
         text,
     )
     assert mp4.embedded_record(tmp_path / "long.mp4") == text
@@ -272,7 +276,7 @@ def test_a_second_replay_does_not_pass_off_the_first(cli, made):
 
 
 def test_replay_needs_the_same_first_frame_and_spares_the_original(cli, made):
-    assert "cannot replace its original" in cli("replay", made.video, "--out", made.video, "--overwrite").err
+    assert "would replace" in cli("replay", made.video, "--out", made.video, "--overwrite").err
     made.first_frame.unlink()
     assert "--first-frame" in cli("replay", made.video).err
     assert "is not the first frame" in cli("replay", made.video, "--first-frame", CASES / "tall.png").err

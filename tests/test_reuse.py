@@ -10,6 +10,7 @@ from support import CASES, ON_TINY, TINY, segments, small, write_json
 
 import h3run
 from h3run.caches import PASSES, Cache
+from h3run.record.outputs import RunFiles
 
 pytestmark = pytest.mark.usefixtures("caching")
 
@@ -47,7 +48,8 @@ def test_every_input_misses(runner, tmp_path):
 def test_replay_neither_reads_nor_writes_it(cli, tmp_path):
     write_json(tmp_path / "t.json", small())
     assert cli("generate", "t.json", *ON_TINY).code == 0
-    assert cli("replay", "generated.mp4", "--json").json["reused_passes"] == 0
+    assert cli("replay", "generated.mp4").code == 0
+    assert RunFiles(tmp_path / "generated-replay.mp4").read_record().result.passes[0].reused is False
     assert len(PASSES.sizes()) == 1
 
 

@@ -1,42 +1,97 @@
 """h3run evaluate"""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from h3run.cli import options
-from h3run.cli.output import say, show, show_json, table
+from h3run.cli.output import in_flags, say, show, show_json, table
+from h3run.cli.progress import showing_progress
+from h3run.errors import InputError
+from h3run.progress import silent
 from h3run.schedule.grid import FPS
+from h3run.schedule.reading import load_timeline
+
+if TYPE_CHECKING:
+    from h3run.experiment.evaluate import Evaluation
 
 
 def evaluate(
-    video: Annotated[Path, typer.Argument(help="A video that h3run made, or with --timeline, any video.")],
-    timeline: Annotated[Path | None, typer.Option(help="What the video should show.", metavar="FILE")] = None,
+    *,
+    videos: Annotated[list[Path], typer.Argument(help="Videos that h3run made, or with their actions, any videos.")],
+    timeline: Annotated[Path | None, typer.Option(help="What the videos should show.", metavar="FILE")] = None,
+    actions: options.ActionFlags,
+    report: Annotated[Path | None, typer.Option(help="Also write a page of them all.", metavar="FILE.html")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Judge by optical flow whether a video followed its timeline. Exits 0 whatever the verdict."""
-    from h3run.experiment.evaluate import evaluate as judge
+    """Judge by the camera's motion whether videos followed their timelines. Exits 0 whatever the verdicts."""
+    from h3run.experiment.criteria import Criteria
+    from h3run.experiment.evaluate import evaluate_with_plan
+    from h3run.experiment.pages import check_page_path
 
-    result = judge(video, timeline)
-    say(*filter(None, [result.model_notice]))
+    is_asked = timeline or actions.preset or actions.actions
+    if actions.duration is not None and not is_asked:
+        raise InputError("--duration goes with --action-preset")
+    asked = load_timeline(timeline or {"preset": "still"}, **asdict(actions)) if is_asked else None
+    if report:
+        check_page_path(report)
+    judged, printed = [], []
+    with showing_progress() as progress:
+        for done, video in enumerate(videos):
+            try:
+                if len(videos) > 1:
+                    progress("videos", done, len(videos))
+                result, plan = evaluate_with_plan(video, asked, Criteria(), silent if len(videos) > 1 else progress)
+            except InputError as error:
+                if len(videos) == 1:
+                    raise
+                say(f"error: {in_flags(str(error))}")
+                printed.append({"video": video, "error": in_flags(str(error))})
+            else:
+                judged.append((video, result, plan))
+                printed.append({"video": video} | result.model_dump(mode="json"))
+    say(*filter(None, dict.fromkeys(result.model_notice for _, result, _ in judged)))
     if as_json:
-        show_json(result.model_dump(mode="json"))
-        return
+        show_json(printed if len(videos) > 1 else printed[0])
+    elif len(videos) == 1:
+        show(*_in_full(judged[0][1]))
+    else:
+        show(*table([("video", "verdict", "why"), *((video, it.verdict, _why(it)) for video, it, _ in judged)]))
+    if report and judged:
+        from h3run.experiment.report import Judged, write_verdicts
+
+        write_verdicts(report, [Judged(*it) for it in judged])
+        say(f"wrote {report}")
+    raise typer.Exit(2 if len(judged) < len(videos) else 0)
+
+
+def _in_full(result: "Evaluation") -> list[str]:
     rows = [
         (
             "{:.2f}–{:.2f}".format(*(frame / FPS for frame in stretch.frames)),
             finding.action,
             finding.verdict,
-            finding.reason + (f" (proxy: {finding.proxy})" if finding.proxy else ""),
+            finding.reason,
         )
         for stretch in result.stretches
         for finding in stretch.findings
     ]
-    show(
-        *table([("seconds", "action", "verdict", "why (speeds in picture widths a second)"), *rows]),
+    has_proxy = any(finding.proxy for stretch in result.stretches for finding in stretch.findings)
+    proxy = ["The man is judged by a proxy, the camera's travel, in distances of the near scene a second."]
+    return [
+        *table([("seconds", "action", "verdict", "why"), *rows]),
+        *(proxy if has_proxy else []),
+        *result.notes,
         "",
         *table((item.suspect, item.standing, item.reason) for item in result.evidence),
         "",
         f"verdict: {result.verdict}" + (f"; the {result.blame} is at fault" if result.blame else ""),
-    )
+    ]
+
+
+def _why(result: "Evaluation") -> str:
+    """The first finding that agrees with the verdict."""
+    found = (it for stretch in result.stretches for it in stretch.findings if it.verdict == result.verdict)
+    return next((f"{finding.action}: {finding.reason}" for finding in found), "; ".join(result.notes))

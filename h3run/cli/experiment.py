@@ -1,8 +1,9 @@
 """h3run experiment"""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,11 +11,13 @@ from h3run.cli import options
 from h3run.cli.output import in_flags, say, show, show_json, table
 from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, summarize
-from h3run.errors import InputError
+from h3run.errors import H3RunError
 from h3run.model.processes import Processes
-from h3run.model.profiles import DEFAULT_PROFILE
 from h3run.resources import shipped
-from h3run.routing.patch import DEFAULT_PATCH
+
+if TYPE_CHECKING:
+    from h3run.experiment.conduct import Experiment
+    from h3run.experiment.design import Design
 
 
 def experiment(
@@ -29,38 +32,38 @@ def experiment(
     model: options.ModelFlags,
     out: Annotated[Path, typer.Option(help="Where the experiment's own folder is made.", metavar="FOLDER")] = Path(),
     saving: options.SavingFlags,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how many passes it will take.")] = False,
     strict: options.Strict = False,
     as_json: options.Json = False,
 ) -> None:
     """Make paired runs that differ in one thing, judge them, and write a report. Given again, it goes on."""
     from h3run.experiment.definition import Setting, load_definition
+    from h3run.experiment.design import Design
+    from h3run.runner.job import image_paths
 
     if name is None:
         paths = sorted(shipped("configs/experiments").glob("*.toml"))
         show(*table((path.stem, load_definition(path)[1].title) for path in paths))
         return
-    load_definition(name)
-    fields, runner_options = asdict(shot), model.given()
-    if not (prompt := fields.pop("prompt")) or not first_frame:
-        raise InputError("an experiment needs your picture and words: give --first-frame and --scene-prompt")
+    runner_options: dict[str, Any] = model.given() | {"loras": tuple(model.loras or ())}
+    by_arm = {it.name: runner_options.pop(it.name) for it in fields(Setting) if it.name in runner_options}
+    chosen_seeds = options.listed_seeds(seed, seeds) or ([] if seed is None else [seed])
+    design = Design(name, Setting(first_frame=first_frame, **asdict(shot), **by_arm), chosen_seeds, strict)
+    is_lead = Processes.launched().is_lead
+    if is_lead:
+        say(*map(in_flags, design.notes()))
 
     from h3run.experiment.conduct import REPORT, Experiment
 
-    base = Setting(
-        runner_options.pop("model", None),
-        runner_options.pop("checkpoint", None),
-        tuple(runner_options.pop("loras", ())),
-        runner_options.pop("patch", DEFAULT_PATCH),
-        runner_options.pop("profile", DEFAULT_PROFILE),
-    )
-    chosen = options.listed_seeds(seed, seeds) or ([] if seed is None else [seed])
     with showing_progress() as progress:
         runner_options["progress"] = progress
-        planned = Experiment(name, prompt, first_frame, base, fields, runner_options, chosen, out, strict)
-        is_lead = Processes.launched().is_lead
+        if dry_run:
+            _show_passes(design, lambda: Experiment(design, runner_options, out), saving, as_json)
+            return
+        planned = Experiment(design, runner_options, out)
         if is_lead:
             say(*map(in_flags, planned.notes()))
-        runs = run_all(planned.begin(), saving.saving(), [first_frame.resolve()])
+        runs = run_all(planned.begin(), saving.saving(), image_paths(job.timeline for job in design.jobs.values()))
         if not is_lead:
             return
         results = planned.conclude(runs, progress)
@@ -72,3 +75,25 @@ def experiment(
         rows = [(arm.arm.name, *arm.counts.values(), arm.psnr) for arm in results.arms]
         show(*table([("arm", *results.arms[0].counts, "PSNR"), *rows]), "", str(report))
     summarize(runs)
+
+
+def _show_passes(
+    design: "Design", with_weights: Callable[[], "Experiment"], saving: options.SavingFlags, as_json: bool
+) -> None:
+    """It answers on a machine that has no weights or no GPU too."""
+    try:
+        planned = with_weights()
+    except H3RunError as error:
+        say(f"Every pass is counted, since the model cannot be run here: {in_flags(str(error))}")
+        to_make = {arm: design.passes_of(arm) for arm in design.settings}
+    else:
+        say(*map(in_flags, planned.notes()))
+        to_make = planned.passes_to_make(saving.saving())
+    runs = len(design.scenes) * len(design.definition.seeds)
+    arms = {arm: {"runs": runs, "passes": design.passes_of(arm), "to_make": count} for arm, count in to_make.items()}
+    total = {name: sum(counts[name] for counts in arms.values()) for name in ("runs", "passes", "to_make")}
+    if as_json:
+        show_json(total | {"arms": arms})
+    else:
+        rows = [("arm", "runs", "passes", "to make"), *((arm, *counts.values()) for arm, counts in arms.items())]
+        show(*table(rows), "", "It will make {to_make} of the {passes} passes of its {runs} runs.".format(**total))

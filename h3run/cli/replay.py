@@ -1,6 +1,5 @@
 """h3run replay"""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 from h3run.cli import options
 from h3run.cli.output import say, show, show_json
 from h3run.cli.progress import showing_progress
+from h3run.cli.runs import run_as_json
 
 
 def replay(
@@ -53,7 +53,7 @@ def replay(
     say(*(f"the build differs: {difference}" for difference in result.differences))
     say("The latents are the same, bit for bit." if result.identical else "The latents differ from the original's.")
     if as_json:
-        show_json(asdict(result.run) | {"identical": result.identical, "differences": result.differences})
+        show_json(run_as_json(result.run) | {"identical": result.identical, "differences": result.differences})
     else:
         show(str(result.run.video))
     # On the same build, different latents are a fault.

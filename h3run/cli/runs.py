@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,9 +26,14 @@ def run_all(tasks: Sequence["Task"], saving: "Saving", inputs: Collection[Path] 
 
 def show_runs(runs: Sequence["Run"], as_json: bool) -> None:
     if as_json:
-        show_json([asdict(run) | {"video": run.video if run.is_finished else None} for run in runs])
+        show_json(list(map(run_as_json, runs)))
     elif made := [str(run.video) for run in runs if run.is_finished]:
         show(*made)
+
+
+def run_as_json(run: "Run") -> dict[str, object]:
+    video = run.video if run.is_finished else None
+    return {"status": run.status, "video": video, "record": run.record, "error": run.error}
 
 
 def summarize(runs: Sequence["Run"], is_shared: bool = False) -> None:

@@ -3,172 +3,148 @@
 import json
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from h3run.documents import errors_in
 from h3run.errors import H3RunError, InputError
 from h3run.experiment.compare import compare
-from h3run.experiment.definition import Arm, Setting, against, load_definition, settings
+from h3run.experiment.definition import Arm, Setting
+from h3run.experiment.design import Design
 from h3run.experiment.evaluate import evaluate
 from h3run.experiment.report import write_report
 from h3run.experiment.results import ArmResult, Results, RunResult
 from h3run.files import json_sha256, write_whole
-from h3run.loader.card import is_full_size, read_card
+from h3run.loader.card import is_full_size
 from h3run.loader.layouts import COMPACT
 from h3run.loader.lora_choices import has_turbo
 from h3run.progress import Progress
-from h3run.record.outputs import RunFiles
+from h3run.record.outputs import RunFiles, Saving
 from h3run.record.record import before_any_path
 from h3run.runner.batch import Task
 from h3run.runner.destination import Run
-from h3run.runner.job import Job, prepare
 from h3run.runner.runner import Runner
-from h3run.schedule.explain import describe_losses
 from h3run.schedule.first_frame import pixels_sha256
 
 REPORT, RESULTS, DEFINITION = "report.html", "results.json", "experiment.json"
 
 
 class Experiment:
-    """Its folder is named by a hash of everything fixed beforehand, so changed criteria make a new experiment."""
+    """Its folder is named by a hash of its criteria, inputs and weights, so changed criteria make a new experiment.
 
-    def __init__(
-        self,
-        name: str | Path,
-        prompt: str,
-        first_frame: Path,
-        base: Setting,
-        timeline_fields: Mapping[str, Any],
-        runner_options: Mapping[str, Any],
-        seeds: Sequence[int],
-        out: Path,
-        strict: bool = False,
-    ) -> None:
-        path, definition = load_definition(name)
-        self.name = path.stem
-        self.prompt = prompt
+    Its words and its seeds are not in the hash: they change no video, and no verdict.
+    """
 
+    def __init__(self, design: Design, runner_options: Mapping[str, Any], out: Path) -> None:
         @cache
         def runner(model: str | None, checkpoint: str | None, loras: Any, patch: str, profile: str) -> Runner:
             return Runner(model, checkpoint=checkpoint, loras=loras, patch=patch, profile=profile, **runner_options)
 
-        arms = settings(definition, base, path.parent)
-        self.jobs: dict[str, Job] = {}
-        for name, setting in arms.items():
-            with errors_in(f"the arm {name}"):
-                # Every arm has the size of the experiment's own model. Only its LoRAs may change its steps.
-                words = f"{prompt} {setting.prompt_suffix}" if setting.prompt_suffix else prompt
-                defaults = read_card(base.model, setting.loras).defaults
-                self.jobs[name] = prepare(
-                    setting.actions, defaults, strict, prompt=words, first_frame=first_frame, **timeline_fields
-                )
-        if len(lengths := {job.plan.num_frames for job in self.jobs.values()}) > 1:
-            raise InputError(f"the arms must be equally long to be compared, but have {sorted(lengths)} frames")
-
+        self._design, definition = design, design.definition
         self._runners: dict[str, Runner] = {}
         self._left_out: list[str] = []
         for arm in definition.arms:
-            it = arms[arm.name]
+            it = design.settings[arm.name]
             try:
-                if other := against(definition, arm):
-                    _check_can_be_compared(it, arms[other] if other in self._runners else None, base)
+                if other := definition.against(arm):
+                    other_setting = design.settings[other] if other in self._runners else None
+                    _check_can_be_compared(it, other_setting, design.settings[definition.arms[0].name])
                 self._runners[arm.name] = runner(it.model, it.checkpoint, it.loras, it.patch, it.profile)
             except H3RunError as error:
                 if not arm.optional:
                     raise
                 self._left_out.append(f"{arm.name} is left out: {error}")
-                del self.jobs[arm.name]
-        kept = [arm for arm in definition.arms if arm.name in self.jobs]
-        self.definition = definition.model_copy(
-            update={"seeds": tuple(dict.fromkeys(seeds or definition.seeds)), "arms": kept}
-        )
-
+        self._arms = [arm for arm in definition.arms if arm.name in self._runners]
         self._fixed = {
-            "definition": self.definition.model_dump(mode="json"),
-            "arms": {arm: self._inputs(arm) for arm in self.jobs},
+            "criteria": definition.criteria.model_dump(mode="json"),
+            "arms": {arm.name: self._inputs(arm) for arm in self._arms},
         }
         self.sha256 = json_sha256(self._fixed)
-        self.folder = out / f"{self.name}-{self.sha256[:8]}"
+        self.folder = out / f"{design.name}-{self.sha256[:8]}"
 
     def notes(self) -> list[str]:
-        """What is lost of each arm's input, and of the image; the arms that are left out; the models' notices."""
-        losses = [
-            f"{arm}: {line}" for arm, job in self.jobs.items() for line in describe_losses(job.plan) + job.plan.notes
-        ]
-        notices = dict.fromkeys(runner.card.notice for runner in self._runners.values())
-        return [*losses, *next(iter(self.jobs.values())).notes, *self._left_out, *filter(None, notices)]
+        """The arms that are left out, and the models' notices."""
+        return [*self._left_out, *filter(None, dict.fromkeys(runner.card.notice for runner in self._runners.values()))]
+
+    def passes_to_make(self, saving: Saving) -> dict[str, int]:
+        """By arm. A pass that two runs share is made by the first."""
+        counts, counted = dict.fromkeys(self._runners, 0), set[str]()
+        for arm, task in self._tasks():
+            missing = task.runner.missing_passes(task.prepare().with_seed(task.seed), task.video, saving)
+            counts[arm] += len(missing - counted if saving.reuse else missing)
+            counted |= missing
+        return counts
 
     def begin(self) -> list[Task]:
         """Store the criteria, and give the runs to make."""
         RunFiles(self.folder / "any.mp4").check_writable()
-        write_whole(self.folder / DEFINITION, json.dumps({"sha256": self.sha256, **self._fixed}, indent=1))
-        by_runner = sorted(self.jobs, key=lambda arm: list(self._runners.values()).index(self._runners[arm]))
-        prepared = {arm: partial(self.jobs.__getitem__, arm) for arm in self.jobs}
-        return [
-            Task(self._runners[arm], prepared[arm], seed, self._video(arm, seed))
-            for arm in by_runner
-            for seed in self.definition.seeds
-        ]
+        stored = {"sha256": self.sha256, "definition": self._design.definition.model_dump(mode="json"), **self._fixed}
+        write_whole(self.folder / DEFINITION, json.dumps(stored, indent=1))
+        return [task for _, task in self._tasks()]
 
     def conclude(self, runs: Sequence[Run], progress: Progress) -> Results:
         """Judge every run, and write the results and the report."""
-        by_video = {run.video: run for run in runs}
-        arms, plans = [], {}
-        for done, arm in enumerate(self.definition.arms):
-            progress("judge", done, len(self.jobs))
-            results = [self._judge(arm, seed, by_video) for seed in self.definition.seeds]
-            arms.append(ArmResult(arm=arm, against=against(self.definition, arm), runs=results))
-            plans[arm.name] = self._judged_by(arm).plan
-        progress("judge", len(self.jobs), len(self.jobs))
+        design, by_video, arms = self._design, {run.video: run for run in runs}, []
+        for done, arm in enumerate(self._arms):
+            progress("judge", done, len(self._arms))
+            results = [self._judge(arm, *it, by_video) for it in product(design.scenes, design.definition.seeds)]
+            arms.append(ArmResult(arm=arm, against=design.definition.against(arm), runs=results))
+        progress("judge", len(self._arms), len(self._arms))
 
-        build = self._runners[self.definition.arms[0].name].build
+        first = self._arms[0].name
+        scenes, build = {scene: design.jobs[first, scene] for scene in design.scenes}, self._runners[first].build
         found = Results(
-            name=self.name,
+            name=design.name,
             sha256=self.sha256,
-            definition=self.definition,
-            prompt=self.prompt,
+            definition=design.definition.model_copy(update={"arms": self._arms}),
+            prompt=scenes[design.scenes[0]].prompt,
             model_notice=build.model_notice,
             pinned=build.pinned,
             arms=arms,
         )
         write_whole(self.folder / RESULTS, found.model_dump_json(indent=1))
-        write_report(self.folder / REPORT, found, plans, next(iter(self.jobs.values())).first_frame)
+        plans = {arm: design.judged_by(arm, design.scenes[0]).plan for arm in self._runners}
+        write_report(self.folder / REPORT, found, plans, scenes)
         return found
 
-    def _inputs(self, arm: str) -> dict[str, Any]:
-        job, runner = self.jobs[arm], self._runners[arm]
+    def _tasks(self) -> list[tuple[str, Task]]:
+        """With their arms. Those of one model are together, so that it loads once."""
+        design, runners, tasks = self._design, list(self._runners.values()), []
+        for arm, scene in product(
+            sorted(self._runners, key=lambda it: runners.index(self._runners[it])), design.scenes
+        ):
+            runner, prepare = self._runners[arm], partial(design.jobs.__getitem__, (arm, scene))
+            tasks += [(arm, Task(runner, prepare, it, self._video(arm, scene, it))) for it in design.definition.seeds]
+        return tasks
+
+    def _inputs(self, arm: Arm) -> dict[str, Any]:
+        runner, scenes = self._runners[arm.name], {}
+        for scene in self._design.scenes:
+            job = self._design.jobs[arm.name, scene]
+            timeline = job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame", "seed"})
+            scenes[scene] = {"timeline": timeline, "first_frame_sha256": pixels_sha256(job.first_frame)}
         settings = {"weights_sha256", "lora_sha256", "loras", "patch_sha256", "precision", "profile"}
         return {
-            "timeline": job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame", "seed"}),
-            "first_frame_sha256": pixels_sha256(job.first_frame),
-            **runner.build.model_dump(include=settings, exclude_defaults=True),
+            "against": self._design.definition.against(arm),
+            "scenes": scenes,
+            **runner.build.model_dump(include=settings),
             **runner.shifts,
         }
 
-    def _video(self, arm: str, seed: int) -> Path:
-        return self.folder / arm / f"seed{seed}.mp4"
+    def _video(self, arm: str, scene: str, seed: int) -> Path:
+        return self.folder / arm / (f"{scene}-seed{seed}.mp4" if scene else f"seed{seed}.mp4")
 
-    def _judged_by(self, arm: Arm) -> Job:
-        """An arm with no clauses is held to the timeline of the arm that it is against."""
-        other = against(self.definition, arm)
-        if self.jobs[arm.name].plan.clauses or other is None:
-            return self.jobs[arm.name]
-        return self._judged_by(next(earlier for earlier in self.definition.arms if earlier.name == other))
-
-    def _judge(self, arm: Arm, seed: int, runs: Mapping[Path, Run]) -> RunResult:
-        run, job = runs[self._video(arm.name, seed)], self._judged_by(arm)
-        record = run.record.relative_to(self.folder).as_posix()
+    def _judge(self, arm: Arm, scene: str, seed: int, runs: Mapping[Path, Run]) -> RunResult:
+        run, job = runs[self._video(arm.name, scene, seed)], self._design.judged_by(arm.name, scene)
+        result = partial(RunResult, scene=scene, seed=seed, record=run.record.relative_to(self.folder).as_posix())
         if not run.is_finished:
             error = before_any_path(run.error or "another run is making it right now")
-            return RunResult(seed=seed, outcome="run failed", video=None, record=record, error=error)
-        evaluation = evaluate(run.video, job.timeline, self.definition.criteria)
-        other = runs.get(self._video(against(self.definition, arm) or "", seed))
-        return RunResult(
-            seed=seed,
+            return result(outcome="run failed", video=None, error=error)
+        evaluation = evaluate(run.video, job.timeline, self._design.definition.criteria)
+        other = runs.get(self._video(self._design.definition.against(arm) or "", scene, seed))
+        return result(
             outcome=evaluation.verdict,
             video=run.video.relative_to(self.folder).as_posix(),
-            record=record,
             evaluation=evaluation,
             difference=compare(run.video, other.video, job.plan) if other and other.is_finished else None,
         )

@@ -1,55 +1,62 @@
-"""Verdicts: each stretch of equal clauses against the flow that it asks for."""
+"""Verdicts: each stretch of equal clauses against what the camera did in it."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Literal
+from typing import NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, computed_field
 
-from h3run.documents import Document
-from h3run.experiment.flow import Floats, Flow
-from h3run.schedule.keys import MOTIONS, PANS, TILTS, KeyState, keys_by_clause
-from h3run.schedule.plan import Plan, Slot
+from h3run.experiment.camera import Floats
+from h3run.experiment.criteria import Criteria
+from h3run.experiment.findings import LEFT, Finding, Verdict, findings, in_words, least_stray
+from h3run.experiment.measure import Measured
+from h3run.schedule.grid import FPS
+from h3run.schedule.keys import keys_by_clause
+from h3run.schedule.plan import Plan
 
-Verdict = Literal["pass", "fail", "undecidable"]
-
-# For each key: the flow that shows it, its sign, and that flow in words.
-_EXPECTED = {
-    "J": ("right", 1, "the scene slides right"),
-    "L": ("right", -1, "the scene slides left"),
-    "K": ("down", 1, "the scene slides down"),
-    "I": ("down", -1, "the scene slides up"),
-    "W": ("expansion", 1, "the scene expands"),
-    "S": ("expansion", -1, "the scene contracts"),
-    "A": ("right", 1, "the scene slides right"),
-    "D": ("right", -1, "the scene slides left"),
-}
+_SHOWN_SHARE = 0.2  # of the strongest motion
 
 
-class Criteria(Document):
-    """Speeds are picture widths a second; for expansion, growth a second."""
+class Motion(BaseModel, frozen=True):
+    """The camera's mean speeds: turns in degrees a second, travel in distances of the near scene a second."""
 
-    least_turn: float = Field(0.02, gt=0)
-    """A pan or tilt that is slower has stayed put."""
-    least_movement: float = Field(0.01, gt=0)
-    """The same for walking and strafing."""
-    most_drift: float = Field(0.03, gt=0)
-    """A steady camera that is faster has moved."""
-    least_texture: float = Field(0.1, gt=0, le=1)
-    """The share of the picture that must be able to show movement."""
-    transition_frames: int = Field(6, ge=0)
-    """Frames on each side of a switch that are not judged."""
-    window_frames: int = Field(6, ge=1)
-    """The least that can be judged. So many frames next to a transition must already, or still, be right."""
+    pan_left: float
+    tilt_up: float
+    left: float
+    forward: float
+    is_flat: bool
+    """The picture slid as a whole. The slide is given as a turn, but could be travel."""
 
+    @classmethod
+    def of(cls, speeds: Floats, is_flat: bool) -> Self:
+        pan, tilt, left, forward = np.r_[np.degrees(speeds[:LEFT]).round(2), speeds[LEFT:].round(4)].tolist()
+        return cls(pan_left=pan, tilt_up=tilt, left=left, forward=forward, is_flat=is_flat)
 
-class Finding(BaseModel, frozen=True):
-    action: str
-    verdict: Verdict
-    reason: str
-    proxy: str | None = None
-    """For the man's own movement, which flow cannot see: what stands in for it."""
+    @property
+    def speeds(self) -> Floats:
+        return np.array([math.radians(self.pan_left), math.radians(self.tilt_up), self.left, self.forward])
+
+    @property
+    def notable_axes(self) -> list[int]:
+        sizes = np.abs(self.speeds)
+        least = [max(least_stray(axis, Criteria()) / 2, _SHOWN_SHARE * sizes.max()) for axis in range(len(sizes))]
+        return np.flatnonzero(sizes > least).tolist()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def heading(self) -> float | None:
+        """Of the travel, in degrees to the left of straight ahead. None if there is none to speak of."""
+        travels = any(axis >= LEFT for axis in self.notable_axes)
+        return round(math.degrees(math.atan2(self.left, self.forward)), 1) if travels else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def words(self) -> str:
+        return (
+            ", ".join(in_words(axis, self.speeds[axis], self.is_flat) for axis in self.notable_axes) or "holds steady"
+        )
 
 
 class Stretch(BaseModel, frozen=True):
@@ -57,6 +64,8 @@ class Stretch(BaseModel, frozen=True):
     clause: str
     verdict: Verdict
     findings: list[Finding]
+    motion: Motion | None
+    """None where nothing could be followed."""
     horizontal_flow: float
     """Summed over the whole stretch, in the video's pixels. Positive is a pan to the left."""
     vertical_flow: float
@@ -65,87 +74,75 @@ class Stretch(BaseModel, frozen=True):
     """Summed growth. Positive is forward."""
 
 
+class Asked(NamedTuple):
+    clause: str
+    frames: range
+    judged: range
+
+
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
+    """Of a whole video, where some stretches are always too short to judge."""
     found = set(verdicts)
     return "fail" if "fail" in found else "pass" if "pass" in found else "undecidable"
 
 
-def judge(plan: Plan, flow: Flow, criteria: Criteria) -> list[Stretch]:
-    runs = [list(run) for _, run in groupby(plan.shown_slots(), key=lambda slot: slot.clause)]
-    return [_stretch(run, plan.num_frames, flow, criteria) for run in runs]
+def asked_of(plan: Plan, video_frames: int, criteria: Criteria) -> list[Asked]:
+    """The plan's stretches, as far as the video lasts. Frames whose clauses are not known have none."""
+    clauses = [slot.clause if slot else None for slot in plan.frame_slots()[:video_frames]]
+    stretches, start, transition = [], 0, criteria.transition_frames
+    for clause, frames in groupby(clauses):
+        end = start + len(list(frames))
+        last = end - (transition if end < video_frames else transition // 2)
+        if clause is not None:
+            stretches.append(Asked(clause, range(start, end), range(max(start + transition, 1), last)))
+        start = end
+    return stretches
 
 
-def _stretch(slots: list[Slot], video_frames: int, flow: Flow, criteria: Criteria) -> Stretch:
-    start, end, clause = slots[0].frames[0], min(slots[-1].frames[1], video_frames), slots[0].clause
-    after_switch, before_switch = start > 0, end < video_frames
-    first, last = start + criteria.transition_frames * after_switch, end - criteria.transition_frames * before_switch
-    windows = {"": (first, last)}
-    if after_switch:
-        windows["just after the switch, "] = (first, first + criteria.window_frames)
-    if before_switch:
-        windows["just before the next switch, "] = (last - criteria.window_frames, last)
+def changes_in(stretches: Sequence[Asked], video_frames: int, criteria: Criteria) -> list[int]:
+    """Where to measure afresh, so that a switch that is a little late does not blur what is judged."""
+    judged = [it for it in stretches if len(it.judged) >= criteria.window_frames]
+    starts = [it.judged.start for it in judged if it.frames.start]
+    return starts + [it.judged.stop for it in judged if it.frames.stop < video_frames]
 
+
+def judge(stretches: Sequence[Asked], measured: Measured, criteria: Criteria) -> list[Stretch]:
+    cuts = measured.cuts()
+    speeds = np.where((measured.texture >= criteria.least_texture)[:, None], measured.camera, np.nan)
+    speeds[cuts] = np.nan
+    return [_stretch(asked, measured, speeds, cuts, criteria) for asked in stretches]
+
+
+def _stretch(asked: Asked, measured: Measured, speeds: Floats, cuts: list[int], criteria: Criteria) -> Stretch:
+    clause, frames, judged = asked
+    is_long_enough = len(judged) >= criteria.window_frames
+    rows = judged if is_long_enough else frames
+    speeds, is_flat = speeds[rows], measured.is_flat[rows]
     if clause not in keys_by_clause():
-        findings = [Finding(action=clause, verdict="undecidable", reason="no flow is known for this clause")]
-    elif last - first < criteria.window_frames or not all(flow.between(*span).any() for span in windows.values()):
-        findings = [Finding(action=clause, verdict="undecidable", reason="too short to judge")]
+        found = [Finding(action=clause, verdict="undecidable", reason="no motion is known for this clause")]
+    elif not is_long_enough:
+        found = [Finding(action=clause, verdict="undecidable", reason="too short to judge")]
     else:
-        findings = list(_findings(keys_by_clause()[clause], windows, flow, criteria))
+        found = findings(keys_by_clause()[clause], speeds, is_flat, judged.start, criteria)
+    if own_cuts := [f"{cut / FPS:.2f}" for cut in cuts if cut in frames]:
+        found.append(Finding(action="no cut", verdict="fail", reason=f"a hard cut at {', '.join(own_cuts[:5])} s"))
+
+    verdicts, is_seen = {finding.verdict for finding in found}, np.isfinite(speeds[:, 0])
+    right, down, growth = measured.flow[frames].sum(0).tolist()
     return Stretch(
-        frames=(start, end),
+        frames=(frames.start, frames.stop),
         clause=clause,
-        verdict=overall(finding.verdict for finding in findings),
-        findings=findings,
-        horizontal_flow=round(flow.pixels(flow.right, start, end), 2),
-        vertical_flow=round(flow.pixels(flow.down, start, end), 2),
-        expansion=round(flow.pixels(flow.expansion, start, end) / flow.width, 4),
+        verdict="fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "undecidable",
+        findings=found,
+        motion=Motion.of(speeds[is_seen].mean(0), bool(is_flat[is_seen].mean() > 0.5)) if is_seen.any() else None,
+        horizontal_flow=round(right * measured.width, 2),
+        vertical_flow=round(down * measured.width, 2),
+        expansion=round(growth, 4),
     )
 
 
-def _findings(keys: KeyState, windows: dict[str, tuple[int, int]], flow: Flow, criteria: Criteria) -> Iterator[Finding]:
-    def mean(values: Floats, window: str = "") -> float:
-        return float(values[flow.between(*windows[window])].mean())
-
-    across, down = (mean(share) for share in flow.texture.T)
-    texture = {"right": across, "down": down, "expansion": max(across, down)}
-    featureless = "the scene has too little texture to show it"
-
-    if not keys:
-        drift = max(abs(mean(values)) for values in (flow.right, flow.down, flow.expansion))
-        verdict: Verdict = "pass" if drift <= criteria.most_drift else "fail"
-        reason = f"the scene moves at {drift:.3f}, and up to {criteria.most_drift:g} is steady"
-        if max(across, down) < criteria.least_texture:
-            verdict, reason = "undecidable", featureless
-        yield Finding(action="holds steady", verdict=verdict, reason=reason)
-
-    turns = PANS | TILTS
-    for key, action in (turns | MOTIONS).items():
-        if key not in keys:
-            continue
-        component, sign, sight = _EXPECTED[key]
-        if key in MOTIONS and keys & turns.keys():
-            verdict, reason = "undecidable", "the camera also turns"
-        elif texture[component] < criteria.least_texture:
-            verdict, reason = "undecidable", featureless
-        else:
-            speeds = {window: sign * mean(getattr(flow, component), window) for window in windows}
-            verdict, reason = _by_speed(speeds, criteria.least_turn if key in turns else criteria.least_movement, sight)
-        proxy = f"{sight} as the camera follows him" if key in MOTIONS else None
-        yield Finding(action=action, verdict=verdict, reason=reason, proxy=proxy)
-
-
-def _by_speed(speeds: dict[str, float], least: float, sight: str) -> tuple[Verdict, str]:
-    for window, speed in speeds.items():
-        if not speed >= least:
-            seen = "goes the other way" if speed <= -least else "stays put"
-            return "fail", f"{window}the scene {seen} ({speed:+.3f}, where {least:g} is needed)"
-    return "pass", f"{sight} at {speeds['']:.3f}"
-
-
-def flow_by_slot(plan: Plan, flow: Flow) -> list[tuple[float, float, float]]:
-    """Each shown slot's mean speed right, down and outward. The first frame has none, and takes the next one's."""
-    starts = [max(slot.frames[0], 1) for slot in plan.shown_slots()]
-    ends = [max(slot.frames[1], 2) for slot in plan.shown_slots()]
-    speeds = np.stack([flow.right, flow.down, flow.expansion], 1)
-    bounds = zip(np.searchsorted(flow.frames, starts), np.searchsorted(flow.frames, ends), strict=True)
-    return [tuple((speeds[first:end].sum(0) / max(end - first, 1)).round(4).tolist()) for first, end in bounds]
+def by_slot(plan: Plan, speeds: Floats) -> list[list[float]]:
+    """Each shown slot's mean, with 0 for what is not known. The first frame has none, and takes the next one's."""
+    known = np.nan_to_num(speeds)
+    spans = [(max(slot.frames[0], 1), max(slot.frames[1], 2)) for slot in plan.shown_slots()]
+    return [(known[start:end].sum(0) / max(len(known[start:end]), 1)).round(4).tolist() for start, end in spans]

@@ -1,49 +1,94 @@
-"""An experiment's report: one HTML page that needs no network."""
+"""Reports: of an experiment, and of videos that were only judged."""
 
 import base64
 import io
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from PIL import Image
-
+from h3run.experiment.evaluate import Evaluation
 from h3run.experiment.pages import slots_for_page, write_page
-from h3run.experiment.results import Results
+from h3run.experiment.results import Results, RunResult, Summary
 from h3run.record.outputs import record_in
+from h3run.runner.job import Job
 from h3run.schedule.plan import Plan
 
-_MOST_EMBEDDED_BYTES = 50 * 10**6  # past this the page links to the videos beside it
-_LEAST_FLOW_SCALE = 0.05
+_MOST_EMBEDDED_BYTES = 50 * 10**6  # past this the page links to the videos
+_LEAST_MOTION_SCALE = 0.05
 
 
-def write_report(path: Path, results: Results, plans: Mapping[str, Plan], first_frame: Image.Image) -> None:
+class Judged(NamedTuple):
+    video: Path
+    evaluation: Evaluation
+    plan: Plan
+
+
+def write_report(path: Path, results: Results, plans: Mapping[str, Plan], scenes: Mapping[str, Job]) -> None:
     """`plans` has, for each arm, the plan that it was judged by."""
-    folder, runs = path.parent, [run for arm in results.arms for run in arm.runs]
-    embedded = sum((folder / run.video).stat().st_size for run in runs if run.video) <= _MOST_EMBEDDED_BYTES
-    picture = io.BytesIO()
-    first_frame.save(picture, "JPEG", quality=90)
-
-    speeds = [abs(speed) for run in runs if run.evaluation for slot in run.evaluation.slot_flow for speed in slot]
-    errors = [error for run in runs if run.difference for error in run.difference.slot_error]
+    runs = [run for arm in results.arms for run in arm.runs]
     write_page(
         path,
         "report.html",
         title=results.definition.title,
         results=results,
-        slots={arm: slots_for_page(plan) for arm, plan in plans.items()},
-        frames=next(iter(plans.values())).num_frames,
-        first_frame=_data_url("image/jpeg", picture.getvalue()),
-        embedded=embedded,
-        video_url=lambda name: _data_url("video/mp4", (folder / name).read_bytes()) if embedded else name,
-        record_text=lambda name: _record_text(folder / name),
-        flow_scale=max([_LEAST_FLOW_SCALE, *speeds]),
-        error_scale=max([1.0, *errors]),
+        scenes=[{"name": name, "prompt": job.prompt, "image": _thumbnail(job)} for name, job in scenes.items()],
+        **_for_cards(path.parent, runs, plans),
     )
+
+
+def write_verdicts(path: Path, videos: Sequence[Judged]) -> None:
+    runs = [
+        RunResult(
+            seed=0,
+            outcome=it.evaluation.verdict,
+            video=os.path.relpath(it.video.resolve(), path.parent.resolve()),
+            record="",
+            evaluation=it.evaluation,
+        )
+        for it in videos
+    ]
+    write_page(
+        path,
+        "verdicts.html",
+        title="Did the videos follow their timelines?",
+        videos=[
+            {"name": it.video.name, "run": run, "stretches": [Summary.of([one]) for one in it.evaluation.stretches]}
+            for it, run in zip(videos, runs, strict=True)
+        ],
+        criteria=videos[0].evaluation.criteria,
+        **_for_cards(path.parent, runs, {str(index): it.plan for index, it in enumerate(videos)}),
+    )
+
+
+def _for_cards(folder: Path, runs: Sequence[RunResult], plans: Mapping[str, Plan]) -> dict[str, Any]:
+    embedded = sum((folder / run.video).stat().st_size for run in runs if run.video) <= _MOST_EMBEDDED_BYTES
+    evaluations = [run.evaluation for run in runs if run.evaluation]
+    speeds = [abs(speed) for evaluation in evaluations for slot in evaluation.slot_motion for speed in slot]
+
+    def video_url(name: str) -> str:
+        return _data_url("video/mp4", (folder / name).read_bytes()) if embedded else quote(os.fsencode(name))
+
+    return {
+        "slots": {name: slots_for_page(plan) for name, plan in plans.items()},
+        "frames": max((evaluation.frames for evaluation in evaluations), default=1),
+        "embedded": embedded,
+        "video_url": video_url,
+        "record_text": lambda name: _record_text(folder / name),
+        "motion_scale": max([_LEAST_MOTION_SCALE, *speeds]),
+        "error_scale": max([1.0, *(error for run in runs if run.difference for error in run.difference.slot_error)]),
+    }
 
 
 def _record_text(path: Path) -> str:
     record = record_in(path)
     return record.without_paths().model_dump_json(indent=1) if record else ""
+
+
+def _thumbnail(job: Job) -> str:
+    job.first_frame.save(picture := io.BytesIO(), "JPEG", quality=90)
+    return _data_url("image/jpeg", picture.getvalue())
 
 
 def _data_url(media_type: str, content: bytes) -> str:

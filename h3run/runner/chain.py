@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from PIL import Image
 
+from h3run.files import json_sha256
 from h3run.model.model import Model
 from h3run.progress import Progress, log
 from h3run.record.video import Frames, SilentWriter
@@ -35,6 +36,18 @@ class Chain:
             if frames is None:
                 frames = decode_again(self.model, request, stored.array("video"), self.progress)
             yield stored, frames
+
+    def missing(self, job: Job) -> Iterator[str]:
+        """A name for each pass from the first that is not stored: the hash of its request and of those before it."""
+        image, name, is_stored = job.first_frame, "", True
+        sigmas = sigmas_of(self.model.description.configs, job.steps)
+        for index in range(job.plan.passes):
+            request = request_of(job, index, image, sigmas)
+            if is_stored and (found := self._find(request)):
+                image = Image.fromarray(found.array("last_frame"))
+            else:
+                name, is_stored = json_sha256([name, request.sha256]), False
+                yield name
 
     def _walk(self, job: Job) -> Iterator[tuple[PassRequest, StoredPass, Frames | None]]:
         image, count = job.first_frame, job.plan.passes

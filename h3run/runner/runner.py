@@ -13,6 +13,7 @@ import numpy as np
 from h3run import caches, limits
 from h3run.documents import errors_in
 from h3run.errors import H3RunError, InputError
+from h3run.files import json_sha256
 from h3run.loader.card import is_full_size, read_card
 from h3run.loader.lora_choices import LoraChoice, has_turbo, parse_loras
 from h3run.loader.weights import locate
@@ -232,6 +233,13 @@ class Runner:
                 workspace.leave_failure(record_of(job, request, self.build, passes, str(error)))
                 raise
         return Run("ok", path, files.record, reused_passes=sum(stored.reused for stored in passes))
+
+    def missing_passes(self, job: Job, path: Path, saving: Saving) -> set[str]:
+        """Those that a run would have to make, each under a name that is the same in any run. It loads nothing."""
+        if self.destination(job, path, saving).check():
+            return set()
+        chain = Chain(self.model, PassStore(None, self.build, saving.reuse), silent)
+        return {json_sha256([name, self.build.bearing_on_bits()]) for name in chain.missing(job)}
 
     def first_request(self, job: Job) -> PassRequest:
         return request_of(job, 0, job.first_frame, sigmas_of(self.model.description.configs, job.steps))

@@ -91,6 +91,8 @@ _ANY_CASE = BeforeValidator(lambda written: written.strip().lower() if isinstanc
 Keys = Annotated[str, BeforeValidator(_canonical_keys, json_schema_input_type=str | list[str])]
 Preset = Annotated[str, AfterValidator(_canonical_preset), Field(examples=list(PRESETS))]
 Clause = Annotated[str, Field(max_length=limits.CLAUSE_CHARACTERS), AfterValidator(_not_blank)]
+Prompt = Annotated[str, Field(max_length=limits.PROMPT_CHARACTERS), AfterValidator(_not_blank)]
+Guidance = Annotated[float, _NUMBER]
 Time = Annotated[float, Field(ge=0), _NUMBER]
 Side = Annotated[int, Field(gt=0, le=limits.VIDEO_SIDE), _NUMBER, AfterValidator(_whole_rows)]
 Steps = Annotated[int, Field(ge=1, le=limits.STEPS), _NUMBER]
@@ -137,14 +139,14 @@ class Timeline(Document):
 
     json_schema: Annotated[str | None, Field(alias="$schema", exclude=True)] = None
     """For editors only."""
-    prompt: Annotated[str, Field(max_length=limits.PROMPT_CHARACTERS), AfterValidator(_not_blank)] | None = None
+    prompt: Prompt | None = None
     """The scene, in words. Needed to generate."""
     first_frame: FirstFrame | None = None
     """An image, relative to the timeline's file. Needed to generate."""
     seed: Seed = 0
     steps: Steps | None = None
     """Model evaluations: 50 unless the model has its own default."""
-    cfg_scale: Annotated[float, _NUMBER] = 1.0
+    cfg_scale: Guidance = 1.0
     """Guidance. Any value but 1 doubles the work."""
     width: Side | None = None
     """A multiple of 32: 832 unless the model has its own default."""

@@ -24,9 +24,9 @@ function seek(frame) {
   show(frame);
 }
 
-// The first video is the clock. The others are pulled back to it when they drift by more than two frames.
+// The longest video is the clock. The others are pulled back to it when they drift by more than two frames.
 function follow() {
-  const [lead, ...others] = visible("video");
+  const [lead, ...others] = visible("video").sort((one, other) => other.duration - one.duration);
   if (!playing || !lead) return;
   if (lead.ended) {
     seek(Number(scrub.defaultValue));
@@ -34,7 +34,7 @@ function follow() {
   }
   for (const video of others) {
     const apart = Math.abs(video.currentTime - lead.currentTime);
-    if (apart > 2 / FPS && !video.seeking) video.currentTime = lead.currentTime;
+    if (apart > 2 / FPS && !video.seeking && !video.ended) video.currentTime = lead.currentTime;
   }
   show(Math.min(frames - 1, Math.floor(lead.currentTime * FPS)));
   requestAnimationFrame(follow);

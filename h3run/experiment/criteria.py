@@ -1,0 +1,30 @@
+"""What a verdict rests on."""
+
+from pydantic import Field
+
+from h3run.documents import Document
+
+
+class Criteria(Document):
+    """Speeds are picture widths a second; for walking, the near scene's growth a second."""
+
+    least_turn: float = Field(0.02, gt=0)
+    """A pan or tilt that is slower has stayed put."""
+    least_movement: float = Field(0.01, gt=0)
+    """The same for walking and strafing."""
+    most_drift: float = Field(0.03, gt=0)
+    """A steady camera that is faster has moved."""
+    most_stray: float = Field(0.05, gt=0)
+    """Beside what was asked, another motion may be this fast, or a quarter of what was asked."""
+    most_heading_error: float = Field(35, gt=0, lt=90)
+    """Degrees by which travel may leave a straight walk or strafe."""
+    sharp_pan: float = Field(21.6, gt=0)
+    """Degrees a second from which a pan is sharp, as in training."""
+    lens_margin: float = Field(1.35, ge=1)
+    """The lens is unknown, so a pan within this factor of that counts as either."""
+    least_texture: float = Field(0.1, gt=0, le=1)
+    """The share of the picture that must have corners to follow."""
+    transition_frames: int = Field(6, ge=0)
+    """Frames that are not judged: at the start, on each side of a switch, and half as many at the end."""
+    window_frames: int = Field(6, ge=1)
+    """The least that can be judged. So many frames at each end must be right, and twice as many anywhere."""
