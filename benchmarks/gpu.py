@@ -57,6 +57,7 @@ JOBS = {
     "warm": Job(_bench(_QUICK), 70),
     "22-gib": Job(_bench(f"{_QUICK} --memory-cap 22"), 90),
     "torch-alone": Job(_bench(_QUICK), 90, {"H3RUN_DISABLE": "fa3"}),
+    "shares": Job(_bench(f"{_QUICK} --share-of 2,4,8")),
     "turbo": Job(_bench("--methods fp8 --lora turbo"), 90),
     "compact": Job(_bench(f"{_QUICK} --model compact"), 90),
     "compact-14-gib": Job(_bench(f"{_QUICK} --model compact --memory-cap 14"), 90, {"H3RUN_RAM_GIB": "24"}),

@@ -28,6 +28,10 @@ class Cancelled(BaseException):
     """The caller stopped the work. Like KeyboardInterrupt it is no failure, and passes `except Exception`."""
 
 
+class GroupBroken(BaseException):
+    """The processes that share a run can no longer work together. It has no words if the cause lies in another."""
+
+
 def is_disk_full(error: BaseException) -> bool:
     """Some libraries give only the words."""
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)

@@ -23,6 +23,7 @@ from support import TINY, Outcome  # noqa: E402
 
 import h3run  # noqa: E402
 from h3run.cli import main  # noqa: E402
+from h3run.model.vaes import Vaes  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("quick")
@@ -50,6 +51,19 @@ def cli(monkeypatch, capsys, tmp_path):
         return Outcome(ended.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_sound():
+    """The tiny model's audio decoder takes nine tenths of a pass. Tests of its result ask for `real_sound`."""
+    real = Vaes.decode_audio
+    Vaes.decode_audio = lambda self, latents: (latents[:, 0].tanh() / 4).repeat_interleave(800, 1).cpu().numpy()
+    return real
+
+
+@pytest.fixture
+def real_sound(quick_sound, monkeypatch):
+    monkeypatch.setattr(Vaes, "decode_audio", quick_sound)
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ CASES = ROOT / "tests/fixtures/cases"
 CASE_NAMES = ["forward", "pan-reversal", "guided", "tiled", "free-text", "base-model"]
 ON_TINY = ("--model", TINY, "--device", "cpu")
 ON_MINI = ("--model", "mini", "--device", "cpu")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+TORCHRUN += ["--local-addr", "127.0.0.1"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 HAS_NO_FP8 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
 FP8_DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(HAS_NO_FP8, reason="needs FP8")])]

@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +6,18 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import CASES, EXAMPLES, ON_TINY, latents_hashes, names_in, run_process, segments, small, write_json
+from support import (
+    CASES,
+    EXAMPLES,
+    ON_TINY,
+    TORCHRUN,
+    latents_hashes,
+    names_in,
+    run_process,
+    segments,
+    small,
+    write_json,
+)
 
 import h3run
 from h3run.model import hardware
@@ -183,8 +193,7 @@ def test_a_batch_encodes_eight_timelines_texts_at_once_with_the_results_of_singl
 def test_two_processes_share_a_batch_with_the_results_of_one(cli, tmp_path):
     paths = [write_json(tmp_path / "a.json", small()), write_json(tmp_path / "bad.json", small(cfg_scale=1e39))]
     request = ["generate", *paths, *ON_TINY, "--seeds", "0-2", "--json"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"]
-    launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", "h3run"]
+    launcher = [*TORCHRUN, "--nproc-per-node", 2, "-m", "h3run"]
     shared = run_process([*launcher, *request, "--out", tmp_path / "two"])
     alone = cli(*request, "--out", tmp_path / "one")
 

@@ -11,19 +11,32 @@ from itertools import pairwise
 
 import pytest
 import torch
-from support import DEVICES, FP8_DEVICES, HAS_NO_FP8, ROOT, TINY, one_pass, relative_error, run_process, small
+from support import (
+    DEVICES,
+    FP8_DEVICES,
+    HAS_NO_FP8,
+    ROOT,
+    TINY,
+    one_pass,
+    relative_error,
+    request_for,
+    run_process,
+    small,
+)
 from test_layouts import BLOCK_LAYERS, comfyui
 
 import h3run
 from benchmarks import layouts
 from h3run import internals
-from h3run.model import hardware, placement, projection
+from h3run.group import Group
+from h3run.model import checks, hardware, placement, projection
 from h3run.model.kernels import Kernels
 from h3run.model.profiles import load_profile
 from h3run.model.quantized import Quantized, as_int8, rows_to_int8
 from h3run.resources import cache_folder
 from h3run.routing import kernels
 from h3run.routing.patch import load_patch
+from h3run.runner.request import tokenize
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
 
@@ -182,6 +195,16 @@ def test_compiled_blocks_serve_every_timeline_without_compiling_again(runner, de
         assert one_pass(compiled, a).notes.made == first.notes.made
     assert not compiled.model.kernels.given_up
     assert relative_error(ours.video_latents, one_pass(runner, b).video_latents) < (1e-5 if device == "cpu" else 4e-2)
+
+    # A share of a split step has one graph of its own, again for every timeline.
+    for stance, timeline in (("default", a), ("fail_on_recompile", b)):
+        with torch.compiler.set_stance(stance), compiled.model.hardware.running():
+            model, layout = compiled.model, tokenize(compiled.model, request_for(compiled, timeline))[0].layout
+            checks.check_blocks(
+                model.kernels, replace(model.hardware, group=Group(1, 2)), layout, model.rules, model.transformer
+            )
+    assert not model.kernels.given_up
+    del model
 
     weight = weakref.ref(compiled.model.transformer.module.transformer_blocks[0].attn.to_qkv.weight)
     gc.disable()

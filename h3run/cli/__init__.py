@@ -25,11 +25,12 @@ from h3run.cli import (
     replay,
     verify,
 )
+from h3run.cli.launching import dismiss_group, leave_broken_group
 from h3run.cli.options import with_groups
 from h3run.cli.output import SayHandler, in_flags, say
-from h3run.cli.stopping import stopping_on_signals
-from h3run.errors import H3RunError, InputError
-from h3run.progress import log
+from h3run.cli.stopping import STOPPING, stopping_on_signals
+from h3run.errors import GroupBroken, H3RunError, InputError
+from h3run.progress import log, stop_if
 
 
 class _BareFlags(TyperCommand):
@@ -91,12 +92,26 @@ def main() -> None:
     log.handlers = [SayHandler()]
     try:
         with stopping_on_signals():
-            app(prog_name="h3run")
+            code = _run_command()
+            dismiss_group(code)
+    except GroupBroken as broken:
+        leave_broken_group(str(broken))
+    sys.exit(code)
+
+
+def _run_command() -> int | str | None:
+    """Gives the exit code."""
+    try:
+        app(prog_name="h3run")
+    except SystemExit as ended:
+        return ended.code
     except Exception as error:
+        stop_if(STOPPING)
         if os.environ.get("H3RUN_DEBUG"):
             raise
         if isinstance(error, H3RunError | OSError):
             say(f"error: {in_flags(str(error))}")
         else:
             say(f"error: {error!r}. Set H3RUN_DEBUG=1 for a traceback.")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        return 2 if isinstance(error, InputError) else 1
+    return 0

@@ -1,16 +1,20 @@
 """h3run bench"""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from h3run import limits
 from h3run.cli import options
+from h3run.cli.launching import take_place
 from h3run.cli.output import show, show_json, table
 from h3run.cli.progress import showing_progress
+from h3run.errors import InputError
 from h3run.schedule.grid import TRAINED_FRAMES
 
 if TYPE_CHECKING:
-    from h3run.machine.bench import Benchmark
+    from h3run.machine.measurements import Benchmark, Measurement
 
 
 def bench(
@@ -25,21 +29,31 @@ def bench(
     memory_cap: Annotated[
         float | None, typer.Option(min=1, help="Use only this much GPU memory.", metavar="GIB")
     ] = None,
+    share_of: Annotated[
+        str | None,
+        typer.Option(help="Also time one process's share of a step split so many ways: 2,4,8.", metavar="LIST"),
+    ] = None,
     num_frames: options.NumFrames = None,
     width: options.Width = None,
     height: options.Height = None,
     steps: options.Steps = None,
     cfg_scale: options.CfgScale = None,
     device: options.Device = None,
+    gpus: options.Gpus = None,
     precision: options.Precision = None,
     resident_blocks: options.ResidentBlocks = None,
     as_json: options.Json = False,
 ) -> None:
     """Time the full-size model with random weights, beside upstream's method. Needs no download."""
+    take_place(gpus)
     from h3run.machine.bench import Workload, run_benchmark
 
     fields = {"width": width, "height": height, "steps": steps, "cfg_scale": cfg_scale}
-    workload = Workload(num_frames or TRAINED_FRAMES, prompt_tokens, varied_clauses, bool(model), bool(lora), fields)
+    shares_of = options.parse_numbers(share_of, "--share-of") if share_of else []
+    if not all(2 <= processes <= limits.GPUS for processes in shares_of):
+        raise InputError(f"--share-of takes numbers of processes from 2 to {limits.GPUS}")
+    frames = num_frames or TRAINED_FRAMES
+    workload = Workload(frames, prompt_tokens, varied_clauses, bool(model), bool(lora), fields, shares_of)
     names = list(dict.fromkeys(name.strip() for name in methods.split(",")))
     with showing_progress() as progress:
         result = run_benchmark(names, workload, progress, device, precision, small, resident_blocks, memory_cap)
@@ -54,10 +68,17 @@ def _lines(result: "Benchmark") -> list[str]:
     def row(name: str, values: list[float | None], style: str = "{:.3f}") -> list[str]:
         return [name, *("-" if value is None else style.format(value) for value in values)]
 
-    methods, baseline = list(result.methods.values()), result.step_seconds.get("baseline")
+    columns: dict[str, Measurement] = {}
+    for name, method in result.methods.items():
+        columns |= (
+            {name: result.alone[name], f"{name} ×{result.processes}": method}
+            if name in result.alone
+            else {name: method}
+        )
+    methods, baseline = list(columns.values()), result.step_seconds.get("baseline")
     stages = dict.fromkeys(stage for method in reversed(methods) for stage in method.seconds if stage != "load")
     rows = [
-        ["", *result.methods],
+        ["", *columns],
         ["kernel", *(method.kernel for method in methods)],
         row("step, s", [method.step_seconds for method in methods]),
         row("  against the baseline", [baseline and baseline / method.step_seconds for method in methods], "{:.2f}×"),
@@ -77,7 +98,23 @@ def _lines(result: "Benchmark") -> list[str]:
         "",
         *table(rows),
         "",
-        *(f"{name}: {method.placement}" for name, method in result.methods.items() if method.placement),
+        *(f"{name}: {method.placement}" for name, method in columns.items() if method.placement),
+        *_splitting(result),
         *(f"{name} was skipped: {reason}" for name, reason in result.skipped.items()),
         *(f"{name} failed: {reason}" for name, reason in result.failed.items()),
     ]
+
+
+def _splitting(result: "Benchmark") -> Iterator[str]:
+    for name, method in result.methods.items():
+        alone = result.alone.get(name, method)
+        if alone is not method:
+            yield (
+                f"{name}: {result.processes} processes are {alone.step_seconds / method.step_seconds:.2f} times as "
+                f"fast as one, and each sends {method.exchanged_bytes / 1e6:,.1f} MB a step"
+            )
+        for share in alone.shares:
+            yield (
+                f"{name}: one of {share.processes} processes would compute for {share.step_seconds:.3f} s a step, "
+                f"and send {share.exchanged_bytes / 1e6:,.1f} MB"
+            )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from h3run.cli import options
+from h3run.cli.launching import take_place
 from h3run.cli.output import in_flags, say, show, show_json, table
 from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, summarize
@@ -30,6 +31,7 @@ def experiment(
     seed: options.Seed = None,
     seeds: options.Seeds = None,
     model: options.ModelFlags,
+    gpus: options.Gpus = None,
     out: Annotated[Path, typer.Option(help="Where the experiment's own folder is made.", metavar="FOLDER")] = Path(),
     saving: options.SavingFlags,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how many passes it will take.")] = False,
@@ -37,6 +39,7 @@ def experiment(
     as_json: options.Json = False,
 ) -> None:
     """Make paired runs that differ in one thing, judge them, and write a report. Given again, it goes on."""
+    take_place(gpus)
     from h3run.experiment.definition import Setting, load_definition
     from h3run.experiment.design import Design
     from h3run.runner.job import image_paths

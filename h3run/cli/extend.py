@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from h3run.cli import options
+from h3run.cli.launching import take_place
 from h3run.cli.output import say
 from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, show_runs, summarize
@@ -30,12 +31,14 @@ def extend(
     seed: options.Seed = None,
     seeds: options.Seeds = None,
     model: options.ModelFlags,
+    gpus: options.Gpus = None,
     out: options.Out = None,
     saving: options.SavingFlags,
     strict: options.Strict = False,
     as_json: options.Json = False,
 ) -> None:
     """Continue, retake or branch a video from any frame. What you leave open comes from its record."""
+    take_place(gpus)
     from h3run.experiment.pages import check_page_path
     from h3run.experiment.takes import takes_page_of, write_takes_page
     from h3run.record.naming import take_paths

@@ -10,6 +10,7 @@ import typer
 
 from h3run import limits
 from h3run.cli import options
+from h3run.cli.launching import take_place
 from h3run.cli.output import say
 from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, show_runs, summarize
@@ -36,6 +37,7 @@ def generate(
     seed: options.Seed = None,
     seeds: options.Seeds = None,
     model: options.ModelFlags,
+    gpus: options.Gpus = None,
     out: options.Out = None,
     shard: options.Shard = None,
     saving: options.SavingFlags,
@@ -43,6 +45,7 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Make videos, each with its record beside it. Given again, it goes on from what is finished."""
+    take_place(gpus)
     from h3run.record.naming import video_paths
     from h3run.record.outputs import RunFiles
     from h3run.runner.clips import CHECKED_IN_FULL, read_clips

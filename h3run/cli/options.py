@@ -68,6 +68,7 @@ ResidentBlocks = Annotated[
     int | None,
     _flag("--resident-blocks", _MODEL, "Keep this many blocks on the GPU, and stream the rest. Default: all that fit."),
 ]
+Gpus = Annotated[int | None, _flag("--gpus", _MODEL, "Split each run over this many cards, or CPU processes.", "N")]
 
 Out = Annotated[Path | None, _flag("--out", _OUTPUT, "An .mp4 path, or a folder.")]
 Shard = Annotated[str | None, _flag("--shard", _OUTPUT, "Make one of N disjoint shares, counted from 0.", "I/N")]

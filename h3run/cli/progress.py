@@ -19,7 +19,7 @@ def showing_progress() -> Iterator[Progress]:
     from rich.console import Console
 
     console = Console(stderr=True)
-    if not console.is_terminal or Processes.launched().count > 1:
+    if not console.is_terminal or Processes.launched().groups > 1:
         yield cancellable(ProgressLines(), STOPPING)
         return
     columns = (
@@ -46,7 +46,7 @@ class ProgressLines:
         self._starts: dict[str, tuple[float, int]] = {}
         self._last_line = time.monotonic()
         processes = Processes.launched()
-        self._who = f"[{processes.rank}] " if processes.count > 1 else ""
+        self._who = f"[{processes.rank}] " if processes.groups > 1 else ""
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         now = time.monotonic()

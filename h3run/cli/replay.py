@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from h3run.cli import options
+from h3run.cli.launching import take_place
 from h3run.cli.output import say, show, show_json
 from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_as_json
@@ -26,6 +27,7 @@ def replay(
         list[str] | None, typer.Option("--lora", help="Where the further LoRAs are now.", metavar="FILE[:STRENGTH]")
     ] = None,
     device: options.Device = None,
+    gpus: options.Gpus = None,
     resident_blocks: options.ResidentBlocks = None,
     overwrite: options.Overwrite = False,
     save_latents: options.SaveLatents = False,
@@ -33,6 +35,7 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Make a video again from its record, and say whether the latents came out the same."""
+    take_place(gpus or _as_recorded(video, device))
     from h3run.record.outputs import Saving
     from h3run.runner.replay import replay as make_again
 
@@ -58,3 +61,15 @@ def replay(
         show(str(result.run.video))
     # On the same build, different latents are a fault.
     raise typer.Exit(int(not result.identical and not result.differences))
+
+
+def _as_recorded(video: Path, device: str | None) -> int:
+    """As many processes as made it, if this machine has the cards for them."""
+    from h3run.record.outputs import RunFiles
+
+    build = RunFiles(video).read_record().build
+    if build.processes == 1 or "cpu" in (device, build.device):
+        return build.processes
+    import torch
+
+    return build.processes if device in (None, "cuda") and torch.cuda.device_count() >= build.processes else 1

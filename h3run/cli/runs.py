@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 def run_all(tasks: Sequence["Task"], saving: "Saving", inputs: Collection[Path] = ()) -> list["Run"]:
     from h3run.runner.batch import run_batch
 
+    if len(tasks) == 1 and (cards := tasks[0].runner.model.hardware.idle_cards):
+        say(f"This uses one of {cards + 1} cards. --gpus {cards + 1} would split the run over them all.")
     return run_batch(tasks, saving, inputs, lambda run: _finish(run, saving.overlay), STOPPING)
 
 

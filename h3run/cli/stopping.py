@@ -1,5 +1,6 @@
 """Ctrl-C and `docker stop`."""
 
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,9 @@ from types import FrameType
 
 from h3run.cli.output import say
 from h3run.errors import Cancelled
+from h3run.model.processes import MEETING_FOLDER
 
+STOPPED = "stopped. What had finished is kept: give the same command to go on."
 STOPPING = Event()
 """A library may swallow the exception that a signal raises, or turn it into another. This still tells."""
 
@@ -31,5 +34,6 @@ def stopping_on_signals() -> Iterator[None]:
         yield
     finally:
         if received:
-            say("stopped. What had finished is kept: give the same command to go on.")
+            if MEETING_FOLDER not in os.environ:  # else its launcher knows why
+                say(STOPPED)
             sys.exit(128 + received[0])

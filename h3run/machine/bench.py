@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import BaseModel
 from torch import Tensor
 
 from h3run.caches import TENSORS
 from h3run.errors import InputError
 from h3run.files import scratch_folder
+from h3run.group import ALONE, Rehearsal
 from h3run.loader.card import read_card
+from h3run.loader.folder import Configs
 from h3run.loader.layouts import MINI
 from h3run.loader.lora_choices import TURBO
 from h3run.machine.baseline import Baseline
+from h3run.machine.measurements import Benchmark, Measurement, Share
 from h3run.machine.random_model import random_configs, random_weights
 from h3run.model.hardware import Hardware, choose_hardware
 from h3run.model.model import Description, Model
@@ -30,21 +32,23 @@ from h3run.model.placement import GIB
 from h3run.model.profiles import DEFAULT_PROFILE, Profile, load_profile
 from h3run.model.sequence import video_rows
 from h3run.model.tensor_cache import TensorCache
-from h3run.progress import Progress
+from h3run.model.vaes import encode_first_frame
+from h3run.progress import Progress, silent
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
 from h3run.runner.failures import explain_failure
 from h3run.runner.job import prepare
 from h3run.runner.noise import initial_noise
-from h3run.runner.one_pass import make_pass
+from h3run.runner.one_pass import Pass, branch_of, make_pass
 from h3run.runner.request import PassRequest, request_of, tokenize
-from h3run.runner.sampling import guided, sigmas_of
+from h3run.runner.sampling import guided, sigmas_of, velocity_of
 from h3run.runner.stopwatch import Stopwatch
+from h3run.runner.together import together
 from h3run.schedule import grid
 from h3run.schedule.keys import format_keys, keys_by_clause
 
 BASELINE = "baseline"
-_BASELINE_STEPS = 4
+_BASELINE_STEPS = _SHARE_STEPS = 4
 _BASELINE_WORKING_BYTES = 4 * GIB
 
 
@@ -58,39 +62,7 @@ class Workload:
     compact: bool = False
     turbo: bool = False
     timeline_fields: Mapping[str, Any] = field(default_factory=dict)
-
-
-class Measurement(BaseModel):
-    step_seconds: float
-    """The median evaluation, both guidance branches together."""
-    first_step_seconds: float
-    """The first evaluation of this method in this process, with any compiling and checking of kernels."""
-    tflops: float
-    seconds: dict[str, float]
-    """Each stage of one clip. For a profile it is a new timeline and prompt, on the loaded model."""
-    peak_gpu_bytes: int | None
-    kernel: str
-    evaluations: int
-    load_seconds: float | None = None
-    placement: str | None = None
-    kernels: dict[str, str] | None = None
-    velocity_error: float | None = None
-    """Of the first step's video velocity, against the baseline's, or against exact's if that did not run."""
-    latents_error: float | None = None
-    """Of the final video latents, against exact's."""
-
-
-class Benchmark(BaseModel):
-    device: str
-    precision: str
-    torch: str
-    full_size: bool
-    rows: int
-    steps: int
-    step_seconds: dict[str, float | None]
-    methods: dict[str, Measurement]
-    skipped: dict[str, str]
-    failed: dict[str, str]
+    shares_of: Sequence[int] = ()  # numbers of processes, for each of which one's share is timed
 
 
 def run_benchmark(
@@ -115,8 +87,10 @@ def run_benchmark(
 
     full_size = hardware.is_cuda and not small
     with scratch_folder() as folder:
-        bench = _Bench(folder, hardware, workload, full_size, resident_blocks, progress)
-        measured, skipped, failed = {}, {}, {}
+        is_about_splitting = not small and (hardware.group.size > 1 or bool(workload.shares_of))
+        configs = random_configs(full_size, is_about_splitting)
+        bench = _Bench(folder, hardware, configs, workload, full_size, resident_blocks, progress)
+        measured, alone, skipped, failed = {}, {}, {}, {}
         # The others' errors are measured against the first two.
         for name in sorted(methods, key=lambda name: (name != BASELINE, name != DEFAULT_PROFILE)):
             hardware.release_memory()
@@ -125,7 +99,9 @@ def run_benchmark(
                     measured[name] = bench.baseline()
                 else:
                     choose_hardware(device, precision, profiles[name])
-                    measured[name] = bench.profile(profiles[name])
+                    if hardware.group.size > 1:
+                        alone[name] = bench.profile(profiles[name], replace(hardware, group=ALONE))
+                    measured[name] = bench.profile(profiles[name], hardware)
             except InputError as refusal:
                 skipped[name] = str(refusal)
             except Exception as error:
@@ -138,7 +114,9 @@ def run_benchmark(
         rows=bench.tokens[0].layout.rows,
         steps=bench.request.sigmas.steps,
         step_seconds={name: measured[name].step_seconds if name in measured else None for name in methods},
+        processes=hardware.group.size,
         methods=measured,
+        alone=alone,
         skipped=skipped,
         failed=failed,
     )
@@ -149,13 +127,14 @@ class _Bench:
         self,
         folder: Path,
         hardware: Hardware,
+        configs: Configs,
         workload: Workload,
         full_size: bool,
         resident_blocks: int | None,
         progress: Progress,
     ) -> None:
         self._hardware, self._progress, self._is_compact = hardware, progress, workload.compact
-        configs, exact = random_configs(full_size), load_profile(DEFAULT_PROFILE)
+        exact, self._shares_of = load_profile(DEFAULT_PROFILE), workload.shares_of
         weights = random_weights(configs, workload.compact, workload.turbo)
         cache = TensorCache(replace(TENSORS, root=folder), None)
         self._description = Description(configs, *weights, load_patch().rules, hardware, exact, cache, resident_blocks)
@@ -205,30 +184,64 @@ class _Bench:
         kernel = "flex" if hardware.is_cuda else "masked"
         return self._measurement(steps[1:], steps[0], watch.seconds, watch.peak_gpu_bytes, kernel)
 
-    def profile(self, profile: Profile) -> Measurement:
-        model = Model(replace(self._description, profile=profile))
+    def profile(self, profile: Profile, hardware: Hardware) -> Measurement:
+        model = Model(replace(self._description, profile=profile, hardware=hardware))
+        try:
+            return self._timed(model, profile)
+        finally:
+            together(Model.unload, model)
+
+    def _timed(self, model: Model, profile: Profile) -> Measurement:
         ticks: dict[str, list[float]] = defaultdict(list)
+        sent = []
 
         def tick(stage: str, done: int, total: int) -> None:
             ticks[stage].append(time.perf_counter())
+            if stage == "denoise":
+                sent.append(model.hardware.group.exchanged_bytes)
             self._progress(f"{profile.name}: {stage}", done, total)
 
-        first = make_pass(model, self._warm_up, tick).notes
+        def make(request: PassRequest) -> Pass:
+            return together(make_pass, model, request=request, progress=tick)
+
+        first = make(self._warm_up).notes
         checking = ticks["check kernels"][-1] - ticks["check kernels"][0]
         ticks.clear()
-        made = make_pass(model, self.request, tick)
+        made = make(self.request)
         notes, steps = made.notes, [after - before for before, after in pairwise(ticks["denoise"])]
         peak = max(first.peak_gpu_bytes or 0, notes.peak_gpu_bytes or 0) or None
         kernel = " + ".join(notes.probed[0].kernels)
         measured = self._measurement(steps, checking + first.seconds["denoise"], notes.seconds, peak, kernel)
         measured.load_seconds = first.seconds["load"] - checking
         measured.placement, measured.kernels = notes.placement, notes.made.kernels
+        measured.exchanged_bytes = sent[-1] - sent[-2]
+        if model.hardware.group.size == 1:
+            measured.shares = [self._share(model, processes) for processes in self._shares_of]
 
         # One step from σ = 1 to 0 adds exactly the velocity.
-        stepped = torch.from_numpy(make_pass(model, self._one_step, tick).video_latents)
+        stepped = torch.from_numpy(make(self._one_step).video_latents)
         measured.velocity_error = self._error("velocity", video_rows(stepped - self._noise.video.cpu()), profile)
         measured.latents_error = self._error("latents", torch.from_numpy(made.video_latents), profile)
         return measured
+
+    def _share(self, model: Model, processes: int) -> Share:
+        """The first process's, which is a largest."""
+        group, request, watch, steps = Rehearsal(0, processes), self.request, Stopwatch(model.hardware), []
+        with model.hardware.running():
+            texts = model.embedder.embed(self.tokens, (), silent)
+            first_frame = encode_first_frame(model.vaes.video, request.image)
+            branches = [
+                branch_of(model, it.layout, own, first_frame, group) for it, own in zip(self.tokens, texts, strict=True)
+            ]
+            velocity = velocity_of(model, branches, request.sigmas, request.guidance, silent)
+            for step in range(_SHARE_STEPS):
+                self._progress(f"a share of {processes}", step, _SHARE_STEPS)
+                with watch.stage("step"):
+                    velocity(self._noise, 0)
+                steps.append(watch.seconds.pop("step"))
+        self._progress(f"a share of {processes}", _SHARE_STEPS, _SHARE_STEPS)
+        seconds = statistics.median(steps[1:])  # the first may compile
+        return Share(processes=processes, step_seconds=seconds, exchanged_bytes=group.exchanged_bytes // _SHARE_STEPS)
 
     def _error(self, name: str, values: Tensor, profile: Profile) -> float | None:
         if name in self._reference:

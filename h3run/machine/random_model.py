@@ -16,14 +16,16 @@ from h3run.model.tensors import RandomTensors, Shapes, TensorSource
 from h3run.resources import PACKAGE, read_config
 
 _LORA_RANK, _TURBO_RANK = 32, 128
+_WIDENED = {"hidden_size": 1024, "num_attention_heads": 16, "ffn_dim": 2816, "num_layers": 4}
 _PRUNED_TABLE = (1025, 8)
 
 
-def random_configs(full_size: bool) -> Configs:
-    """H3-World's or mini's, with mini's tokenizer."""
+def random_configs(full_size: bool, is_widened: bool = False) -> Configs:
+    """H3-World's or mini's, with mini's tokenizer. Widened, mini's has work enough for several CPU processes."""
     mini = Configs.of_diffusers(PACKAGE / MINI)
     if not full_size:
-        return mini
+        transformer = {**mini.parts["transformer"], **(_WIDENED if is_widened else {})}
+        return replace(mini, parts={**mini.parts, "transformer": transformer})
     text_encoder = dict(mini.parts["text_encoder"])
     for section, sizes in read_config("bench").items():
         text_encoder[section] |= sizes

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from h3run.group import Rehearsal
 from h3run.model import compiling
 from h3run.model.hardware import Hardware
 from h3run.model.kernels import Disagrees, Kernels
@@ -42,7 +43,9 @@ def check_product(kernels: Kernels, hardware: Hardware, inputs: int, outputs: in
 
 def check_attention(kernels: Kernels, hardware: Hardware, layout: Layout, rules: Rules, heads: int, dim: int) -> None:
     routes = partial(Routes, layout, rules.reads, hardware.device)
-    trial, exact = AttentionTrial(layout, routes(), heads, dim, hardware.dtype), _ROUNDING[hardware.dtype]
+    group, exact = hardware.group, _ROUNDING[hardware.dtype]
+    own_heads = max(len(group.shares(heads)[group.rank]), 1)
+    trial = AttentionTrial(layout, routes(), own_heads, dim, hardware.dtype, is_split=group.size > 1)
 
     def check(kernel: str, merge: str, tolerances: tuple[float, float] = (exact, exact)) -> None:
         for error, tolerance in zip(trial.errors(routes(merge), kernel), tolerances, strict=True):
@@ -57,10 +60,11 @@ def check_blocks(kernels: Kernels, hardware: Hardware, layout: Layout, rules: Ru
     """This also compiles the very graphs that the pass will run."""
 
     def check(form: str) -> None:
-        rows = RowInputs(transformer.module, layout, rules, hardware.device, kernels["merge"])
-        width = transformer.module.config.hidden_size
+        group = Rehearsal(hardware.group.rank, hardware.group.size)  # a form may fail in one process and not another
+        rows = RowInputs(transformer.module, layout, rules, hardware.device, kernels["merge"], group)
+        own_rows, width = len(group.shares(layout.rows)[group.rank]), transformer.module.config.hidden_size
         # Small, so that nearly all of the output is the block's own work.
-        hidden, table = _random(hardware, 1, layout.rows, width) / 100, _random(hardware, 4, 6 * width) / 2
+        hidden, table = _random(hardware, 1, own_rows, width) / 100, _random(hardware, 4, 6 * width) / 2
         for block, is_8_bit in transformer.random_blocks():
             ours, plain = (
                 rows.through(compiling.transformer_block(name), block, hidden, table)

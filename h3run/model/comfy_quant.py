@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from h3run.errors import InputError
+from h3run.group import ALONE, Group
 from h3run.model.quantized import NVFP4, NVFP4_BLOCK, Format, Quantized, Weight, rotation_matrix
 from h3run.model.shards import Shards
 from h3run.model.tensors import Wanted
@@ -37,11 +38,13 @@ class QuantizedShards:
             elif name.endswith(".weight") and name not in self.formats and shards.dtype(name).itemsize == 1:
                 raise InputError(f"{shards.path(name)} has {name} in 8 bits, but does not say in which format")
 
-    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Weight]]:
+    def read(
+        self, groups: Sequence[Wanted], device: torch.device, readers: Group = ALONE
+    ) -> Iterator[dict[str, Weight]]:
         stored = [
             {part: kind for item in group.items() for part, kind in self._stored(*item).items()} for group in groups
         ]
-        with closing(self._shards.read(stored, device)) as arriving:
+        with closing(self._shards.read(stored, device, readers)) as arriving:
             for group in groups:
                 yield self._assembled(group, next(arriving))
 

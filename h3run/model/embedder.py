@@ -16,7 +16,10 @@ _Key = str | tuple[int, ...]  # a head's digest, or a clause's tokens
 
 
 class Embedder:
-    """Clauses are cached on disk. Heads come from users' pictures and prompts, so a few are kept in memory only."""
+    """Clauses are cached on disk. Heads come from users' pictures and prompts, so a few are kept in memory only.
+
+    In a group, only the lead keeps any.
+    """
 
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, cache: TensorCache) -> None:
         self._tokenizer, self._encoder, self._cache = tokenizer, encoder, cache
@@ -24,7 +27,10 @@ class Embedder:
 
     def embed(self, branches: Sequence[Tokens], upcoming: Sequence[Tokens], progress: Progress) -> list[list[Tensor]]:
         """For each branch, its head and then its clauses. Any sweep of the text encoder takes `upcoming` along."""
-        known, new = self._look_up(branches)
+        group = self._encoder.group
+        known, new = self._look_up(branches) if group.is_lead else ({}, {})
+        if group.from_lead(bool(new)) and not group.is_lead:
+            self._encoder.encode([], progress)
         if new:
             new |= self._look_up(upcoming)[1]
             for key, embedding in zip(new, self._encoder.encode([*new.values()], progress), strict=True):
@@ -36,6 +42,7 @@ class Embedder:
             self._heads = dict(list(self._heads.items())[-_HEADS_KEPT:])
 
         on_device = {key: embedding.to(self._encoder.device) for key, embedding in known.items()}
+        on_device = group.from_lead(on_device, self._encoder.device)
         return [[on_device[key] for key in _keys(branch)] for branch in branches]
 
     def _look_up(self, branches: Sequence[Tokens]) -> tuple[dict[_Key, Tensor], dict[_Key, dict[str, Tensor]]]:

@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping
 import torch
 from torch import nn
 
+from h3run.loader.folder import TEXT_LAYERS
 from h3run.model.blueprint import Blueprint
 from h3run.model.hardware import Hardware
 from h3run.model.lora import Loras
@@ -15,6 +16,7 @@ from h3run.model.quantized import Format
 from h3run.model.shards import READ_AHEAD_BYTES
 from h3run.model.vaes import decoder_dtype
 
+_CLIP_BYTES_PER_ROW = 40_000  # decoded clips in float32, which every process holds whole
 _HEADROOM = 1.5  # over the tensors that are alive at a block's widest point
 
 
@@ -51,15 +53,19 @@ def footprint_of(
 
     inner = config.num_attention_heads * config.attention_head_dim
     in_the_mlp = (6 if product == "int8" else 4) * config.ffn_dim  # an integer product comes out in 32 bits
+    processes, text_encoder = hardware.group.size, _count(blueprint.text_encoder) * size
+    per_row = 4 * config.hidden_size + max((8 if processes == 1 else 12) * inner, in_the_mlp)  # with what is exchanged
+    text_layers = len(hardware.group.shares(TEXT_LAYERS)[0]) * _count(blueprint.text_encoder.language_model.layers[0])
     return Footprint(
         blocks=blocks,
         decoder=decoder * decoder_dtype(hardware).itemsize,
         others=refiner + ends * size + full_precision * torch.float32.itemsize,
         # Its vocabulary is never loaded, and stands for the activations: of the text encoder, or of decoding.
-        least_working=_count(blueprint.text_encoder) * size,
-        working_per_row=int((4 * config.hidden_size + max(8 * inner, in_the_mlp)) * size * _HEADROOM),
+        least_working=text_encoder,
+        working_per_row=int(per_row * size * _HEADROOM / processes) + (_CLIP_BYTES_PER_ROW if processes > 1 else 0),
         reading=min(READ_AHEAD_BYTES, sum(blocks)),
         table=config.num_layers * TABLE_LINES * 6 * config.hidden_size * size,
+        text_encoder=(text_layers + _count(blueprint.text_encoder.visual)) * size if processes > 1 else None,
     )
 
 

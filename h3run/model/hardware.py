@@ -11,6 +11,7 @@ import torch
 
 from h3run import internals
 from h3run.errors import InputError
+from h3run.group import ALONE, Group
 from h3run.model.placement import Memory
 from h3run.model.processes import Processes
 from h3run.model.profiles import Profile
@@ -28,6 +29,7 @@ TORCH_LOCK = RLock()
 class Hardware:
     device: torch.device
     precision: str
+    group: Group = ALONE
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,6 +49,11 @@ class Hardware:
     def threads(self) -> int:
         """A CPU's products round by their thread count. With one, a run alone and under torchrun give the same bits."""
         return torch.get_num_threads() if self.is_cuda or os.environ.get("OMP_NUM_THREADS") else 1
+
+    @property
+    def idle_cards(self) -> int:
+        """Those that a lone process leaves unused."""
+        return torch.cuda.device_count() - 1 if self.is_cuda and Processes.launched().count == 1 else 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -83,11 +90,11 @@ class Hardware:
 
 
 def choose_hardware(device: str | None, precision: str | None, profile: Profile) -> Hardware:
-    chosen = _device(str(device or ("cuda" if torch.cuda.is_available() else "cpu")).lower())
+    chosen = choose_device(device)
     precision = (precision or ("bf16" if chosen.type == "cuda" else "fp32")).lower()
     if precision not in PRECISIONS:
         raise InputError(f"unknown precision {precision!r}; choose one of: {', '.join(PRECISIONS)}")
-    hardware = Hardware(chosen, precision)
+    hardware = Hardware(chosen, precision, Processes.launched().group())
     if hardware.is_cuda:
         capability = torch.cuda.get_device_capability(chosen)
         if precision == "bf16" and capability < _LEAST_FOR_BF16:
@@ -102,14 +109,20 @@ def choose_hardware(device: str | None, precision: str | None, profile: Profile)
     return hardware
 
 
-def _device(name: str) -> torch.device:
+def choose_device(asked: str | None) -> torch.device:
+    name, processes = str(asked or ("cuda" if torch.cuda.is_available() else "cpu")).lower(), Processes.launched()
     kind, _, number = name.partition(":")
     if name == "cpu":
         return torch.device("cpu")
     if kind != "cuda" or (number and not number.isdecimal()):
         raise InputError(f"unknown device {name!r}; give cpu, cuda, or one card such as cuda:1")
-    # Under torchrun or accelerate, each process takes its own card.
-    index = int(number or Processes.launched().rank_on_node)
+    if processes.group_size > 1 and (number or processes.count_on_node > torch.cuda.device_count()):
+        raise InputError(
+            f"`gpus` needs a card for each of {processes.count_on_node} processes, and torch sees "
+            f"{torch.cuda.device_count()}. Choose cards with CUDA_VISIBLE_DEVICES, not with a number in `device`"
+        )
+    # Under a launcher, each process takes its own card.
+    index = int(number or processes.rank_on_node)
     if index >= (cards := torch.cuda.device_count()):
         raise InputError(f"there is no cuda:{index}: torch sees {cards} CUDA cards. `h3run doctor` can say why")
     return torch.device("cuda", index)

@@ -45,6 +45,7 @@ class Kernels:
             "blocks": _switched_on(compiling),
             "decoder": _switched_on(compiling),
         }
+        self._group = hardware.group
         self.given_up: list[str] = []
 
     def __getitem__(self, piece: Piece) -> str:
@@ -58,22 +59,30 @@ class Kernels:
         return {piece: forms[0] for piece, forms in self._forms.items()}
 
     def settle(self, piece: Piece, check: Callable[[str], None]) -> None:
-        """Keep the first form that `check` raises nothing for. A plain one that ends the list is not checked."""
+        """Keep the first form that passes `check` in every process. A plain one that ends the list is not checked."""
         forms = self._forms[piece]
         while forms[0] not in (OFF, EAGER, PLAIN):
-            try:
-                return check(forms[0])
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                why = str(error) if isinstance(error, Disagrees) else f"{type(error).__name__}: {error}"
-                failure = f"{piece}: {forms[0]} failed its check ({' '.join(why.split())[:_LONGEST_REASON]})"
-                if len(forms) == 1:
-                    raise RunError(f"{failure}, and there is no other. Check that torch matches the driver") from error
-                del forms[0]
-                instead = "the exact one" if forms[0] == OFF else forms[0]
-                self.given_up.append(f"{failure}, so {instead} runs instead")
-                log.warning(self.given_up[-1])
+            why = next(filter(None, self._group.from_each(_why_it_fails(check, forms[0]))), None)
+            if why is None:
+                return
+            failure = f"{piece}: {forms[0]} failed its check ({why})"
+            if len(forms) == 1:
+                raise RunError(f"{failure}, and there is no other. Check that torch matches the driver")
+            del forms[0]
+            instead = "the exact one" if forms[0] == OFF else forms[0]
+            self.given_up.append(f"{failure}, so {instead} runs instead")
+            log.warning(self.given_up[-1])
+
+
+def _why_it_fails(check: Callable[[str], None], form: str) -> str | None:
+    try:
+        check(form)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        why = str(error) if isinstance(error, Disagrees) else f"{type(error).__name__}: {error}"
+        return " ".join(why.split())[:_LONGEST_REASON]
+    return None
 
 
 def _switched_on(forms: list[str]) -> list[str]:

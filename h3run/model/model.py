@@ -16,7 +16,7 @@ from h3run.model.hardware import Hardware
 from h3run.model.kernels import Kernels
 from h3run.model.lora import Loras, LoraSource
 from h3run.model.modulation import Modulation
-from h3run.model.placement import Demand, Placement, choose_placement
+from h3run.model.placement import Demand, Memory, Placement, choose_placement
 from h3run.model.profiles import Profile
 from h3run.model.tensor_cache import TensorCache
 from h3run.model.tensors import TensorSource
@@ -96,7 +96,7 @@ class Model:
 
     def unload(self) -> None:
         with self.hardware.running():
-            if self._has_ends:
+            if self._has_ends or self.hardware.group.size > 1:  # a failure may have left them unalike
                 self._take_over(self.description.blueprint())
                 self.hardware.release_memory()
 
@@ -111,8 +111,9 @@ class Model:
 
     def _choose_placement(self, aims: Sequence[Demand]) -> Placement:
         footprint = self.footprints[self.kernels.product]
-        held = self.transformer.device_bytes + self.vaes.device_bytes, self.transformer.blocks.ram_bytes
-        memory, asked = self.hardware.free_memory().plus(*held), self.description.resident_blocks
+        on_device = self.transformer.device_bytes + self.vaes.device_bytes + self._text_encoder.device_bytes
+        own = self.hardware.free_memory().plus(on_device, self.transformer.blocks.ram_bytes)
+        memory, asked = Memory.least(self.hardware.group.from_each(own)), self.description.resident_blocks
         counts: Sequence[int] = range(self._most_resident + 1) if asked is None else [min(asked, self._most_resident)]
         for aim in aims[:-1]:
             with suppress(RunError):
@@ -126,9 +127,9 @@ class Model:
             blueprint.transformer, sources["transformer"], self.loras, self.hardware, profile, self.kernels
         )
         self.vaes = Vaes(blueprint.vae, blueprint.audio_vae, sources["vae"], sources["audio_vae"], self.hardware)
-        text_encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], self.hardware)
-        self.embedder = Embedder(self.tokenizer, text_encoder, cache)
-        self.modulation = Modulation(self.transformer, cache)
+        self._text_encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], self.hardware)
+        self.embedder = Embedder(self.tokenizer, self._text_encoder, cache)
+        self.modulation = Modulation(self.transformer, cache, self.hardware.group)
         self._has_ends = self._is_placed = False
 
     def _check_kernels(self, layout: Layout, progress: Progress) -> None:
@@ -153,6 +154,7 @@ class Model:
         if self._is_placed:
             return
         # Whatever leaves the device goes before anything comes.
+        self._text_encoder.place(placement.keeps_text_encoder)
         if placement.decoder_from_files:
             self.vaes.place_decoder(from_files=True)
         self.transformer.blocks.place(placement.from_ram, placement.from_files, progress)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from h3run.group import Group
 from h3run.model.tensor_cache import TensorCache
 from h3run.model.transformer import Transformer
 from h3run.progress import Progress
@@ -40,8 +41,8 @@ def block_table(adaln: nn.Module, embedded_times: Tensor) -> Tensor:
 class Modulation:
     """The tables of the last schedule used, [steps, blocks, lines, 6 · hidden], in RAM."""
 
-    def __init__(self, transformer: Transformer, cache: TensorCache) -> None:
-        self._transformer, self._cache = transformer, cache
+    def __init__(self, transformer: Transformer, cache: TensorCache, group: Group) -> None:
+        self._transformer, self._cache, self._group = transformer, cache, group
         self._last: tuple[object, Tensor] | None = None
 
     def tables(self, times: Tensor, progress: Progress) -> Tensor:
@@ -49,19 +50,30 @@ class Modulation:
         key = times.tolist()
         if self._last is None or self._last[0] != key:
             self._last = None
-            if (tables := self._cache.get("modulation", key)) is None:
-                tables = self._compute(times, progress)
-                self._cache.put("modulation", key, tables)
-            self._last = key, tables
+            self._last = key, self._for_all(key, times, progress)
         return self._last[1]
 
-    def _compute(self, times: Tensor, progress: Progress) -> Tensor:
-        module = self._transformer.module
-        embedded, blocks = embed_times(module, times), module.config.num_layers
-        shape = len(times), blocks, TABLE_LINES, 6 * module.config.hidden_size
-        tables = torch.empty(shape, dtype=module.context_embedder.weight.dtype)
-        with closing(self._transformer.adaln_projections()) as projections:
-            for index, adaln in enumerate(projections):
-                tables[:, index] = block_table(adaln, embedded)
-                progress("modulation tables", index + 1, blocks)
+    def _for_all(self, key: object, times: Tensor, progress: Progress) -> Tensor:
+        """The lead has the cache. What is not in it, the processes compute between them."""
+        module, group = self._transformer.module, self._group
+        shape = len(times), module.config.num_layers, TABLE_LINES, 6 * module.config.hidden_size
+        cached = self._cache.get("modulation", key) if group.is_lead else None
+        tables = torch.empty(shape, dtype=module.context_embedder.weight.dtype) if cached is None else cached
+        is_cached = group.from_lead(cached is not None)
+        shares = [range(shape[1])] if is_cached else group.shares(shape[1])
+        if not is_cached:
+            self._compute(tables, shares[group.rank], times, progress)
+        if group.size > 1:
+            for owner, share in enumerate(shares):
+                for block in share:
+                    tables[:, block] = group.spread(tables[:, block].contiguous().to(times.device), owner)
+        if group.is_lead and not is_cached:
+            self._cache.put("modulation", key, tables)
         return tables
+
+    def _compute(self, tables: Tensor, blocks: range, times: Tensor, progress: Progress) -> None:
+        embedded = embed_times(self._transformer.module, times)
+        with closing(self._transformer.adaln_projections(blocks)) as projections:
+            for done, adaln in enumerate(projections):
+                tables[:, blocks[done]] = block_table(adaln, embedded)
+                progress("modulation tables", done + 1, len(blocks))

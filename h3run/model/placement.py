@@ -27,6 +27,11 @@ class Memory(NamedTuple):
             return Memory(None, self.ram + in_ram + on_device)
         return Memory(self.gpu + on_device, self.ram + in_ram)
 
+    @staticmethod
+    def least(memories: Sequence["Memory"]) -> "Memory":
+        gpus = [memory.gpu for memory in memories if memory.gpu is not None]
+        return Memory(min(gpus, default=None), min(memory.ram for memory in memories))
+
 
 class Demand(NamedTuple):
     """What of a pass decides its memory."""
@@ -46,6 +51,7 @@ class Footprint:
     working_per_row: int
     reading: int  # in RAM, on its way from a file
     table: int  # in RAM, for each step's modulation
+    text_encoder: int | None = None  # one process's share, where there are several to keep it
 
     def working(self, rows: int) -> int:
         return max(self.least_working, rows * self.working_per_row) + _RESERVE_BYTES
@@ -64,6 +70,7 @@ class Placement:
     from_ram: tuple[int, ...] = ()
     from_files: tuple[int, ...] = ()
     decoder_from_files: bool = False
+    keeps_text_encoder: bool = False
 
     @property
     def streamed(self) -> int:
@@ -84,6 +91,8 @@ class Placement:
             on_device += max(blocks)
         if not self.decoder_from_files:
             on_device += footprint.decoder
+        if self.keeps_text_encoder:
+            on_device += footprint.text_encoder or 0
         in_ram = footprint.working_in_ram(demand) + sum(blocks[index] for index in self.from_ram)
         return self.memory.plus(-on_device, -in_ram)
 
@@ -104,6 +113,8 @@ class Placement:
             parts.append(f"{len(self.from_files)} streamed from their files")
         if self.decoder_from_files:
             parts.append("and the decoder from its files")
+        if self.keeps_text_encoder:
+            parts.append("and the text encoder too")
         return ", ".join(parts)
 
 
@@ -133,6 +144,8 @@ def _fastest_first(resident: Placement, counts: Sequence[int]) -> Iterator[Place
     # However many are streamed, they lie evenly among the resident ones, whose work hides the copies.
     # And to stream one more moves no other.
     order = sorted(range(len(sizes)), key=lambda index: (index + 1) * _GOLDEN_RATIO % 1)
+    if resident.footprint.text_encoder and len(sizes) in counts:
+        yield replace(resident, keeps_text_encoder=True)
     for decoder_from_files in (False, True):
         for count in sorted(counts, reverse=True):
             streamed = tuple(order[: len(sizes) - count])

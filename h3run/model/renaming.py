@@ -10,6 +10,7 @@ from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_c
 from torch import Tensor
 
 from h3run.errors import InputError
+from h3run.group import ALONE, Group
 from h3run.model import pruned
 from h3run.model.quantized import Quantized, Weight
 from h3run.model.tensors import TensorSource, Wanted
@@ -96,9 +97,11 @@ class Renamed:
             if name in source.formats:
                 self.formats[ours] = source.formats[name]
 
-    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Weight]]:
+    def read(
+        self, groups: Sequence[Wanted], device: torch.device, readers: Group = ALONE
+    ) -> Iterator[dict[str, Weight]]:
         stored = [{self._places[ours].name: dtype for ours, dtype in group.items()} for group in groups]
-        arriving = self._source.read(stored, device)
+        arriving = self._source.read(stored, device, readers)
         for group in groups:
             yield self._ours(group, next(arriving))
 

@@ -1,12 +1,14 @@
 """The transformer's forward pass over diffusers' blocks, with all that is the same at every step done once."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from h3run import internals
+from h3run.group import ALONE, Group
 from h3run.model.compiling import EAGER, RunBlock, transformer_block
 from h3run.model.modulation import AUDIO_TIME, FIRST_FRAME_LINE, VIDEO_TIME
 from h3run.routing.attention import Routes
@@ -39,15 +41,17 @@ def _video_latents(rows: Tensor, shape: torch.Size) -> Tensor:
 
 
 class RowInputs:
-    """What every block is told of each row, in the order head | first frame | audio | video | clauses."""
+    """What a block is told of this process's rows. Their order is head | first frame | audio | video | clauses."""
 
-    def __init__(self, transformer: Any, layout: Layout, rules: Rules, device: torch.device, merge: str) -> None:
-        order = layout.engine_order()
-        self.routes = Routes(layout, rules.reads, device, merge)
-        self._rotary = transformer.rope(torch.from_numpy(layout.positions(rules)[order]).to(device))
+    def __init__(
+        self, transformer: Any, layout: Layout, rules: Rules, device: torch.device, merge: str, group: Group
+    ) -> None:
+        order, own = layout.engine_order(), group.own(layout.rows)
+        self.routes = Routes(layout, rules.reads, device, merge, group)
+        self._rotary = transformer.rope(torch.from_numpy(layout.positions(rules)[order][own]).to(device))
         lines = torch.from_numpy(layout.tags()[order])
         lines[layout.head_rows : layout.head_rows + layout.slot_rows] = FIRST_FRAME_LINE
-        self._lines = lines.to(device)
+        self._lines = lines[own].to(device)
         for per_row in (*self._rotary, self._lines):
             internals.mark_dynamic(per_row, 0)
 
@@ -68,32 +72,53 @@ class Branch:
         rules: Rules,
         merge: str = PLAIN,
         form: str = EAGER,
+        group: Group = ALONE,
     ) -> None:
         self.transformer, self.layout, self._run = transformer, layout, transformer_block(form)
-        self.rows = RowInputs(transformer, layout, rules, first_frame.device, merge)
-        head, *self._clauses = refine(transformer, texts, rules)
-        self._before = [head, transformer.proj_in(video_rows(first_frame)).to(head.dtype)]
-        counts = torch.tensor([layout.audio_rows, layout.slots * layout.slot_rows])
+        self.rows, self._group = RowInputs(transformer, layout, rules, first_frame.device, merge, group), group
+        head, *clauses = refine(transformer, texts, rules)
+        before = torch.cat([head, transformer.proj_in(video_rows(first_frame)).to(head.dtype)])
+
+        # Each process's part of each kind of row, counted within that kind.
+        edges = 0, len(before), layout.static_rows, layout.dense_rows, layout.rows
+        befores, self._audios, self._videos, clause_parts = (
+            [_within(share, start, end) for share in group.shares(layout.rows)] for start, end in pairwise(edges)
+        )
+        self._before = before[befores[group.rank]]
+        self._clauses = torch.cat([head[:0], *clauses])[clause_parts[group.rank]]
+        counts = torch.tensor([_length(self._audios[group.rank]), _length(self._videos[group.rank])])
         self._output_times = torch.tensor([AUDIO_TIME, VIDEO_TIME]).repeat_interleave(counts).to(first_frame.device)
 
     def velocity(
         self, latents: Latents, blocks: Iterable[nn.Module], tables: Tensor, embedded_times: Tensor
     ) -> Latents:
         """`tables` [blocks, lines, 6 · hidden] and `embedded_times` [3, dim] are this step's."""
-        transformer, layout = self.transformer, self.layout
-        dtype = self._before[0].dtype
-        audio = transformer.audio_proj_in(audio_rows(latents.audio)).to(dtype)
-        video = transformer.proj_in(video_rows(latents.video)).to(dtype)
-        hidden = torch.cat([*self._before, audio, video, *self._clauses])[None]  # [1, rows, hidden]
+        transformer, group, dtype = self.transformer, self._group, self._before.dtype
+        audio = transformer.audio_proj_in(audio_rows(latents.audio)[self._audios[group.rank]]).to(dtype)
+        video = transformer.proj_in(video_rows(latents.video)[self._videos[group.rank]]).to(dtype)
+        hidden = torch.cat([self._before, audio, video, self._clauses])[None]  # [1, own rows, hidden]
         del video
 
         for block, table in zip(blocks, tables, strict=True):
             hidden = self.rows.through(self._run, block, hidden, table)
 
-        generated = hidden[0, layout.static_rows - layout.audio_rows : layout.dense_rows]
+        generated = hidden[0, len(self._before) :][: len(self._output_times)]
         generated = transformer.norm_out(generated, embedded_times, self._output_times).float()
-        audio = transformer.audio_proj_out(generated[: layout.audio_rows])
-        video = transformer.proj_out(generated[layout.audio_rows :])
+        audio, video = (
+            transformer.audio_proj_out(generated[: len(audio)]),
+            transformer.proj_out(generated[len(audio) :]),
+        )
+        audio = group.joined(audio, list(map(_length, self._audios)))
+        video = group.joined(video, list(map(_length, self._videos)))
         return Latents(
             _video_latents(video, latents.video.shape), audio.unflatten(0, (len(latents.audio), -1)).transpose(1, 2)
         )
+
+
+def _within(rows: range, start: int, end: int) -> slice:
+    """Those of the rows that lie from `start` to `end`, counted from `start`."""
+    return slice(*(min(max(edge, start), end) - start for edge in (rows.start, rows.stop)))
+
+
+def _length(rows: slice) -> int:
+    return rows.stop - rows.start

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from h3run.errors import InputError, RunError
+from h3run.group import ALONE, Group
 from h3run.loader.digests import version_of
 from h3run.model.quantized import Format
 from h3run.model.tensors import Wanted
@@ -67,9 +68,11 @@ class Shards:
         for path in self.paths:
             self._add(path)
 
-    def read(self, groups: Sequence[Wanted], device: torch.device) -> Generator[dict[str, Any], None, None]:
+    def read(
+        self, groups: Sequence[Wanted], device: torch.device, readers: Group = ALONE
+    ) -> Generator[dict[str, Any], None, None]:
         spans = [piece for group in groups for name in group for piece in self._pieces(name)]
-        with closing(_read_ahead(spans, pinned=device.type == "cuda")) as pieces:
+        with closing(_on_the_device(spans, device, readers)) as pieces:
             for group in groups:
                 yield {name: self._assemble(name, dtype, device, pieces) for name, dtype in group.items()}
 
@@ -112,9 +115,18 @@ class Shards:
         unfilled = tensor.view(-1)
         while len(unfilled):
             values = next(pieces).view(self.dtype(name))
-            unfilled[: len(values)] = values.to(device)  # converted on the device, which is quicker at it
+            unfilled[: len(values)] = values  # converted on the device, which is quicker at it
             unfilled = unfilled[len(values) :]
         return tensor
+
+
+def _on_the_device(spans: Sequence[_Span], device: torch.device, readers: Group) -> Generator[Tensor, None, None]:
+    """The processes take the spans in turn, so that a node reads its files once."""
+    with closing(_read_ahead(spans[readers.rank :: readers.size], pinned=device.type == "cuda")) as own:
+        for owner, span in zip(cycle(range(readers.size)), spans):
+            is_own = owner == readers.rank
+            piece = next(own).to(device) if is_own else torch.empty(span.size, dtype=torch.uint8, device=device)
+            yield readers.spread(piece, owner)
 
 
 def _read_ahead(spans: Sequence[_Span], pinned: bool) -> Generator[Tensor, None, None]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from h3run.errors import InputError
+from h3run.group import ALONE, Group
 from h3run.model.quantized import NVFP4, NVFP4_BLOCK, Format, Quantized, Weight, dense, rotation_matrix
 from h3run.routing.kernels import FP8
 
@@ -29,8 +30,10 @@ class TensorSource(Protocol):
     def formats(self) -> Mapping[str, Format]:
         """Of the weights that are read as `Quantized`."""
 
-    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Weight]]:
-        """Each group's tensors, on the device only once it is asked for."""
+    def read(
+        self, groups: Sequence[Wanted], device: torch.device, readers: Group = ALONE
+    ) -> Iterator[dict[str, Weight]]:
+        """Each group's tensors, on the device only once it is asked for. `readers` each read a part, for all."""
 
     def read_rows(self, name: str, rows: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor: ...
 
@@ -42,7 +45,9 @@ class RandomTensors:
     shapes: Shapes
     formats: Mapping[str, Format] = field(default_factory=dict)
 
-    def read(self, groups: Sequence[Wanted], device: torch.device) -> Iterator[dict[str, Weight]]:
+    def read(
+        self, groups: Sequence[Wanted], device: torch.device, readers: Group = ALONE
+    ) -> Iterator[dict[str, Weight]]:
         for group in groups:
             yield {name: self._weight(name, dtype, device) for name, dtype in group.items()}
 
@@ -84,11 +89,12 @@ class Filler:
     device: torch.device
     dtype: torch.dtype
     full_precision: Sequence[str] = ()
+    readers: Group = ALONE
 
     def read_as_stored(self, names: Sequence[str], prefixes: Sequence[str]) -> Iterator[dict[str, Weight]]:
         """The weights with these names under each prefix in turn."""
         groups = [{prefix + name: self._dtype_of(prefix + name) for name in names} for prefix in prefixes]
-        arriving = self.source.read(groups, self.device)
+        arriving = self.source.read(groups, self.device, self.readers)
         for _ in prefixes:  # with no reference kept, so that each is freed before the next arrives
             yield dict(zip(names, next(arriving).values(), strict=True))
 

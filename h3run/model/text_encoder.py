@@ -1,7 +1,8 @@
-"""Qwen3-VL, streamed: its 50 GB pass through the device one layer at a time."""
+"""Qwen3-VL. Its 50 GB pass through the device one layer at a time, unless several cards can keep them."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from h3run.loader.folder import TEXT_LAYERS
 from h3run.model.blueprint import TEXT_LAYER_PREFIX
 from h3run.model.hardware import Hardware
-from h3run.model.tensors import Filler, TensorSource, empty
+from h3run.model.tensors import Filler, TensorSource, Turns, assign, empty, held_bytes
 from h3run.progress import Progress
 from h3run.routing.kernels import without_cudnn_attention
 
@@ -55,23 +56,52 @@ class _Text:
 
 
 class TextEncoder:
+    """Each process of a group has a run of the layers. The lead also has all that comes before them."""
+
     def __init__(self, empty_model: Any, source: TensorSource, hardware: Hardware) -> None:
         self._model, self._filler = empty_model, Filler(source, hardware.device, hardware.dtype)
-        self.device = hardware.device
+        self.device, self.group = hardware.device, hardware.group
         self._layer = empty_model.language_model.layers[0]
         empty_model.language_model.layers[0] = _Entrance()
+        self._own = self.group.shares(TEXT_LAYERS)[self.group.rank]
+        self._stays = False
+        self._kept: list[nn.Module] = []
+
+    @property
+    def device_bytes(self) -> int:
+        return held_bytes([self._model, *self._kept])
+
+    def place(self, stays: bool) -> None:
+        """If it stays, it is read for the first text and not again."""
+        self._stays = stays
+        if not stays:
+            self._kept = []
+            empty(self._model)
 
     def encode(self, inputs: Sequence[Mapping[str, Tensor]], progress: Progress) -> list[Tensor]:
-        """Each text's hidden state, [tokens, dim]. Texts are never batched: padding would change their results."""
-        progress("encode text", 0, TEXT_LAYERS)
-        prefixes = [TEXT_LAYER_PREFIX.format(index) for index in range(TEXT_LAYERS)]
-        with without_cudnn_attention(), closing(self._filler.each_in_turn(self._layer, prefixes)) as layers:
-            texts = self._enter(inputs)
-            for index, layer in enumerate(layers):
+        """Each of the lead's texts' hidden state, [tokens, dim]. None is batched: padding would change its result."""
+        group = self.group
+        progress("encode text", 0, len(self._own))
+        with without_cudnn_attention(), closing(self._own_layers()) as layers:
+            texts = group.from_lead(self._enter(inputs) if group.is_lead else [], self.device)
+            for owner in range(group.size):
+                for done, layer in enumerate(layers if owner == group.rank else ()):
+                    for text in texts:
+                        text.pass_through(layer, self._own[done])
+                    progress("encode text", done + 1, len(self._own))
                 for text in texts:
-                    text.pass_through(layer, index)
-                progress("encode text", index + 1, TEXT_LAYERS)
+                    text.hidden = group.spread(text.hidden.contiguous(), owner)
         return [text.hidden[0] for text in texts]
+
+    def _own_layers(self) -> Turns:
+        """Those that stay are read now, by all the processes at once."""
+        prefixes = [TEXT_LAYER_PREFIX.format(index) for index in self._own]
+        if not self._stays:
+            return self._filler.each_in_turn(self._layer, prefixes)
+        for weights in self._filler.read(list(self._layer.state_dict()), prefixes[len(self._kept) :]):
+            assign(layer := deepcopy(self._layer).eval(), weights)
+            self._kept.append(layer)
+        return (layer for layer in self._kept)
 
     def _enter(self, inputs: Sequence[Mapping[str, Tensor]]) -> list[_Text]:
         """Through the vocabulary and the vision tower, up to the first layer."""
@@ -80,7 +110,8 @@ class TextEncoder:
         words = _Words(ids.to(device), filler.source.read_rows(_VOCABULARY, ids, filler.dtype, device))
         self._model.language_model.embed_tokens = words
         try:
-            filler.fill(self._model, "model.")
+            if any(weight.is_meta for weight in self._model.parameters()):
+                filler.fill(self._model, "model.")
             return [_Text(self._model, {name: value.to(device) for name, value in text.items()}) for text in inputs]
         finally:
-            empty(self._model)
+            self.place(self._stays)

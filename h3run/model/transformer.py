@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from h3run import internals
+from h3run.group import ALONE
 from h3run.model.hardware import Hardware
 from h3run.model.kernels import OFF, Kernels
 from h3run.model.lora import Loras
@@ -59,7 +60,7 @@ class Transformer:
         self.module, self._kernels, self._loras = module.eval(), kernels, loras
         # Only AdaLN's layers are called `linear`.
         full_precision = [*internals.full_precision_parts(module), *(["linear"] if is_pruned(module) else [])]
-        self._filler = Filler(source, hardware.device, hardware.dtype, full_precision)
+        self._filler = Filler(source, hardware.device, hardware.dtype, full_precision, hardware.group)
         self._hooks: dict[str, RemovableHandle] = {}
         blocks, refiner = module.transformer_blocks, module.token_refiner.refiner_blocks
         self._8_bit_blocks = eight_bit = profile.eight_bit_blocks(len(blocks))
@@ -105,10 +106,11 @@ class Transformer:
             if "_blocks." not in name and name not in self._hooks:
                 self._hooks[name] = self._adapt(self.module.get_submodule(name), name)
 
-    def adaln_projections(self) -> Turns:
-        """Each block's AdaLN projection, on the device only until the next is asked for."""
-        prefixes = [f"transformer_blocks.{index}.adaln_proj." for index in range(self.module.config.num_layers)]
-        for prefix, adaln in zip(prefixes, self._filler.each_in_turn(self._empty_adaln, prefixes), strict=True):
+    def adaln_projections(self, blocks: Sequence[int]) -> Turns:
+        """Each one's AdaLN projection, on this device alone, and only until the next is asked for."""
+        prefixes = [f"transformer_blocks.{index}.adaln_proj." for index in blocks]
+        layers = replace(self._filler, readers=ALONE).each_in_turn(self._empty_adaln, prefixes)
+        for prefix, adaln in zip(prefixes, layers, strict=True):
             with self._adapt(adaln.get_submodule("linear"), f"{prefix}linear"):
                 yield adaln
 

@@ -37,10 +37,9 @@ class Vaes:
     ) -> None:
         self.video, self.audio, self.dtype = video, audio, decoder_dtype(hardware)
         self.clip_slots = video.tokens_chunk_size + video.token_overlap
-        self._video_filler = filler = Filler(
-            video_source, hardware.device, self.dtype, internals.full_precision_parts(video)
-        )
-        self._audio_filler = Filler(audio_source, hardware.device, torch.float32)
+        self._group, full_precision = hardware.group, internals.full_precision_parts(video)
+        self._video_filler = filler = Filler(video_source, hardware.device, self.dtype, full_precision, hardware.group)
+        self._audio_filler = Filler(audio_source, hardware.device, torch.float32, readers=hardware.group)
 
         blocks = video.decoder.transformer_blocks.eval()
         del video.decoder.transformer_blocks  # each decoding puts the stack in its place
@@ -78,16 +77,25 @@ class Vaes:
         """
         vae = self.video
         latents = _denormalized(vae, latents)
-        stride, padding = vae.tokens_chunk_size, vae.frame_pre_padding
-        clip_frames = stride * vae.temporal_compression_ratio
+        padding, clip_frames = vae.frame_pre_padding, vae.tokens_chunk_size * vae.temporal_compression_ratio
         overlap = None
-        for start in range(0, latents.shape[2] - vae.token_overlap, stride):
-            decoded = self.decode_tiles(latents[:, :, start : start + self.clip_slots], form)
+        for decoded in self._decoded_clips(latents, form):
             clip = decoded[:, :, padding:clip_frames]
             yield _bytes(clip if overlap is None else internals.blend_clips(vae, overlap, clip))
             overlap = decoded[:, :, clip_frames + padding :]
         if overlap is not None:
             yield _bytes(overlap)
+
+    def _decoded_clips(self, latents: Tensor, form: str) -> Iterator[Tensor]:
+        """The processes are dealt a clip's tiles each, so a batch has the shape, and the bits, that it has alone."""
+        group = self._group
+        starts = range(0, latents.shape[2] - self.video.token_overlap, self.video.tokens_chunk_size)
+        for first in range(0, len(starts), group.size):
+            dealt = starts[first : first + group.size]
+            start = dealt[group.rank % len(dealt)]  # one that is left over repeats another's, and so keeps in step
+            own = self.decode_tiles(latents[:, :, start : start + self.clip_slots], form).contiguous()
+            for owner in range(len(dealt)):
+                yield group.spread(own if owner == group.rank else torch.empty_like(own), owner)
 
     def decode_tiles(self, latents: Tensor, form: str) -> Tensor:
         vae, ratio = self.video, self.video.spatial_compression_ratio

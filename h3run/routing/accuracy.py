@@ -15,7 +15,9 @@ _SHARED_QUERY = 2.0
 class AttentionTrial:
     """Random inputs on which each fault shows. The probe cannot do this: with q = k = 0 it sees no scale."""
 
-    def __init__(self, layout: Layout, routes: Routes, heads: int, dim: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layout: Layout, routes: Routes, heads: int, dim: int, dtype: torch.dtype, is_split: bool
+    ) -> None:
         device = routes.handle.device
         generator = torch.Generator(device).manual_seed(0)
         q, k, v = (torch.randn(layout.rows, heads, dim, dtype=dtype, device=device, generator=generator) for _ in "qkv")
@@ -26,7 +28,8 @@ class AttentionTrial:
             k[layout.dense_rows :, :, 0] += lead * dim**0.5 / _SHARED_QUERY
         # Channels with a mean show an accumulator that loses precision. Those without show all else.
         v[..., dim // 2 :] += 1
-        self._inputs = q, k, strided_as_in_a_block(v)
+        # Between processes, all three arrive in one tensor.
+        self._inputs = torch.stack([q, k, v], 1).unbind(1) if is_split else (q, k, strided_as_in_a_block(v))
 
         kinds = (0, layout.static_rows), (layout.static_rows, layout.dense_rows), (layout.dense_rows, layout.rows)
         self._readers = torch.stack(
@@ -36,7 +39,8 @@ class AttentionTrial:
 
     def errors(self, routes: Routes, kernel: str) -> tuple[float, float]:
         """The relative error of the worst kind of row: in the channels with no mean, and in those with one."""
-        seen = routes.attend(*self._inputs, kernel)[self._readers].view_as(self._expected)
+        q, k, v = self._inputs
+        seen = routes.attend(q, k, v, kernel)[self._readers].view_as(self._expected)
         off, size = (
             values.unflatten(-1, (2, -1)).square().sum((1, 2, 4)).sqrt()  # [kinds, halves]
             for values in (seen - self._expected, self._expected)

@@ -7,6 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from h3run.group import ALONE, Group
+from h3run.routing.exchange import to_own_heads, to_own_rows
 from h3run.routing.kernels import FP8_FORM_OF, KERNELS, MASKED, heads_to_fp8, plain_attention, small_kernel
 from h3run.routing.layout import Layout
 from h3run.routing.merge import MERGES, PLAIN, Reads
@@ -25,7 +27,10 @@ _routes_by_address: WeakValueDictionary[int, "Routes"] = WeakValueDictionary()
 class Routes:
     """A route table at one layout, with rows in the engine's order. Each block gets it as its `attention_mask`."""
 
-    def __init__(self, layout: Layout, table: RouteTable, device: torch.device, merge: str = PLAIN) -> None:
+    def __init__(
+        self, layout: Layout, table: RouteTable, device: torch.device, merge: str = PLAIN, group: Group = ALONE
+    ) -> None:
+        self.group, self._is_split = group, group.size > 1
         self.static_rows, self.dense_rows = layout.static_rows, layout.dense_rows
         self.row_groups = torch.from_numpy(layout.engine_groups()).to(device)
         self.allowed = torch.from_numpy(layout.allowed(table)).to(device)
@@ -47,17 +52,28 @@ class Routes:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, kernel: str, spare_columns: int = 0) -> Tensor:
         """[rows, heads, dim] three times, to [rows, heads · dim + spare_columns]. Only the masked path has gradients.
 
-        The spare columns are left for the next layer to fill.
+        The rows are this process's own. The spare columns are left for the next layer to fill.
         """
-        fp8_inputs = []
-        if kernel in FP8_FORM_OF.values():  # here, where it compiles into the kernels that make q and k
-            rounded, scales = zip(*map(heads_to_fp8, (q, k, v)), strict=True)
-            fp8_inputs = [*rounded, *scales]
+        # Here it compiles into the kernels that make q and k. But a head's scale needs all of its rows.
+        fp8_inputs = [] if self._is_split else _fp8_inputs(q, k, v, kernel)
         if torch.compiler.is_compiling():
             return _attend_by_handle(q, k, v, fp8_inputs, self.handle, kernel, spare_columns)
         return self.attend_uncompiled(q, k, v, fp8_inputs, kernel, spare_columns)
 
     def attend_uncompiled(
+        self, q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], kernel: str, spare_columns: int
+    ) -> Tensor:
+        if not self._is_split:
+            return self._attend_all_rows(q, k, v, fp8_inputs, kernel, spare_columns)
+        _, heads, dim = q.shape
+        q, k, v = to_own_heads(self.group, q, k, v, len(self.row_groups))
+        has_heads = q.shape[1] > 0
+        attended = (
+            self._attend_all_rows(q, k, v, _fp8_inputs(q, k, v, kernel), kernel, 0) if has_heads else q.flatten(1)
+        )
+        return to_own_rows(self.group, attended, heads, dim, spare_columns)
+
+    def _attend_all_rows(
         self, q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], kernel: str, spare_columns: int
     ) -> Tensor:
         wide = _output_like(q, spare_columns)
@@ -88,6 +104,13 @@ class Routes:
         # The video's rows are nearly all of them, and reach `out` through their merge with no copy of their own.
         for reads, so_far in zip(self.own_slot_reads, (dense_out.contiguous(), out, out), strict=True):
             self._merge(reads, out, so_far, lse, q, k, v)
+
+
+def _fp8_inputs(q: Tensor, k: Tensor, v: Tensor, kernel: str) -> list[Tensor]:
+    if kernel not in FP8_FORM_OF.values():
+        return []
+    rounded, scales = zip(*map(heads_to_fp8, (q, k, v)), strict=True)
+    return [*rounded, *scales]
 
 
 def strided_as_in_a_block(values: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from h3run.errors import RunError
+from h3run.group import ALONE, Group
 from h3run.routing.attention import Routes, strided_as_in_a_block
 from h3run.routing.layout import Layout
 from h3run.routing.patch import Rules
@@ -36,8 +37,9 @@ def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules)
     distinct = list(dict.fromkeys(processors))
     like = transformer.context_embedder.weight
     heads, dim = transformer.config.num_attention_heads, transformer.config.attention_head_dim
-    zeros = like.new_zeros(layout.rows, heads, dim)
-    watched = [_watch_reads(processor, routes, layout, rules, zeros) for processor in distinct]
+    group = routes.group if routes else ALONE
+    zeros = like.new_zeros(len(group.shares(layout.rows)[group.rank]), heads, dim)
+    watched = [_watch_reads(processor, routes, layout, rules, zeros, group) for processor in distinct]
 
     refiner = _watch_refiner(transformer, layout, rules)
     if layout.clause_rows and refiner != rules.refiner:
@@ -52,20 +54,19 @@ def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules)
 
 
 def _watch_reads(
-    processor: RoutedProcessor, routes: Routes | None, layout: Layout, rules: Rules, zeros: Tensor
+    processor: RoutedProcessor, routes: Routes | None, layout: Layout, rules: Rules, zeros: Tensor, processes: Group
 ) -> tuple[int, float]:
     """With q = k = 0 each row averages the values that it reads, so one-hot values show each group's share."""
     device, groups, width = zeros.device, len(layout.groups), zeros[0].numel()
     readable = torch.from_numpy(layout.allowed(rules.reads) * layout.group_sizes).to(device)
     shares = readable / readable.sum(1, keepdim=True)  # [reader group, key group]
-    row_groups = torch.from_numpy(layout.engine_groups()).to(device)
+    row_groups = torch.from_numpy(layout.engine_groups()[processes.own(layout.rows)]).to(device)
 
     closed, largest_error = 0, 0.0
     for first in range(0, groups, width):
         watched = (first + torch.arange(width, device=device)) % groups  # the key group that each channel shows
         values = strided_as_in_a_block((row_groups[:, None] == watched).to(zeros.dtype).view_as(zeros))
-        seen = processor.attend(zeros, zeros, values, routes).split(layout.group_sizes)
-        extremes = torch.stack([torch.stack(rows.aminmax(dim=0)) for rows in seen], 1).float()
+        extremes = _extremes(processor.attend(zeros, zeros, values, routes), row_groups, groups, processes)
         expected = shares[:, watched]
         off = (extremes - expected).abs().amax(0)  # [reader group, channel]
         forbidden, error = off.where(expected == 0, 0), (off / expected).where(expected > 0, 0)
@@ -79,6 +80,18 @@ def _watch_reads(
         closed += int((extremes == 0).all(0)[:, : groups - first].sum())
         largest_error = max(largest_error, float(error.max()))
     return closed, largest_error
+
+
+def _extremes(seen: Tensor, row_groups: Tensor, groups: int, processes: Group) -> Tensor:
+    """[(least, most), reader group, channel], over the rows of every process, so that all refuse together."""
+    extremes = torch.full((2, groups, seen.shape[1]), torch.inf, device=seen.device)
+    extremes[1] = -torch.inf
+    present, counts = row_groups.unique_consecutive(return_counts=True)
+    extremes[:, present] = torch.stack(
+        [torch.stack(it.aminmax(dim=0)) for it in seen.split(counts.tolist())], 1
+    ).float()
+    least, most = processes.joined(extremes[None], [1] * processes.size).unbind(1)
+    return torch.stack([least.amin(0), most.amax(0)])
 
 
 def _watch_refiner(transformer: Any, layout: Layout, rules: Rules) -> str:

@@ -1,4 +1,4 @@
-"""Many runs on one load of the model, shared among the processes of torchrun or accelerate if there are several."""
+"""Many runs on one load of the model, shared among the groups of a launcher's processes if there are several."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -38,7 +38,7 @@ def run_batch(
     after_each: Callable[[Run], Run] = lambda run: run,
     cancel: Event | None = None,
 ) -> list[Run]:
-    """A failure does not stop the rest. Every process gets all the results.
+    """A failure does not stop the rest. Every group's lead gets all the results.
 
     `inputs` are the resolved paths of the batch's images, which no run may replace.
     """
@@ -50,20 +50,19 @@ def run_batch(
     # Finding that thousands of videos are finished takes minutes, so the missing ones come first.
     waiting = deque(sorted(processes.share(len(tasks)), key=is_there.__getitem__))
     runs: dict[int, Run] = {}
-    with processes.connected():
-        while waiting:
-            stop_if(cancel)
-            index = waiting[0]
-            to_make = takewhile(lambda later: saving.overwrite or not is_there[later], waiting)
-            run = batch.run(tasks[index], map(tasks.__getitem__, to_make))
-            waiting.popleft()
-            if run.status == "busy" and index not in runs and waiting:
-                waiting.append(index)  # by then it may be finished, or given up
-                runs[index] = run
-            else:
-                runs[index] = after_each(run)
-        # All wait for all, because a launcher stops the rest when one exits badly.
-        runs = {index: run for made in processes.gather(runs) for index, run in made.items()}
+    while waiting:
+        stop_if(cancel)
+        index = waiting[0]
+        to_make = takewhile(lambda later: saving.overwrite or not is_there[later], waiting)
+        run = batch.run(tasks[index], map(tasks.__getitem__, to_make))
+        waiting.popleft()
+        if run.status == "busy" and index not in runs and waiting:
+            waiting.append(index)  # by then it may be finished, or given up
+            runs[index] = run
+        else:
+            runs[index] = after_each(run)
+    # All wait for all, because a launcher stops the rest when one exits badly.
+    runs = {index: run for made in processes.gather(runs) for index, run in made.items()}
     return [runs[index] for index in range(len(tasks))]
 
 

@@ -17,6 +17,7 @@ from h3run.runner.request import PassRequest, request_of
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.stopwatch import Stopwatch
 from h3run.runner.store import PassStore, StoredPass
+from h3run.runner.together import together
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Chain:
         """The store has frames only as H.264, so a pass that is taken from it is decoded again."""
         for request, stored, frames in self._walk(job):
             if frames is None:
-                frames = decode_again(self.model, request, stored.array("video"), self.progress)
+                latents = stored.array("video")
+                frames = together(decode_again, self.model, request=request, latents=latents, progress=self.progress)
             yield stored, frames
 
     def missing(self, job: Job) -> Iterator[str]:
@@ -71,20 +73,23 @@ class Chain:
             try:
                 return self._make(request)
             except torch.OutOfMemoryError:
-                if not self.model.stream_more():
+                if not together(Model.stream_more, self.model):
                     raise
             # Outside the handler, whose traceback holds on to the failed pass's tensors.
             log.warning("out of GPU memory, so the pass starts again with more blocks streamed")
+            if self.model.hardware.group.size > 1:  # each may have run out at another block
+                together(Model.unload, self.model)
             return self._make(request)
 
     def _make(self, request: PassRequest) -> tuple[StoredPass, Frames | None]:
         watch = Stopwatch(self.model.hardware)
+        asked = {"request": request, "upcoming": self.upcoming, "progress": self.progress}
         with watch.stage("load"):
-            load_for(self.model, request, self.upcoming, self.progress)
+            together(load_for, self.model, **asked)
         if found := self._find(request):  # loading may have given up a kernel, as it did for an earlier run
             return found, None
         with SilentWriter(mp4 := io.BytesIO(), *request.image.size) as writer:
-            made = make_pass(self.model, request, self.progress, self.upcoming, writer.add)
+            made = together(make_pass, self.model, **asked, on_frames=writer.add)
             with watch.stage("encode_video"):
                 writer.finish()
         notes = made.notes.model_copy(update={"seconds": made.notes.seconds | watch.seconds})

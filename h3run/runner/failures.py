@@ -22,7 +22,7 @@ def explaining_failures(cancel: Event | None) -> Iterator[None]:
         raise RunError(explain_failure(error)) from error
 
 
-def explain_failure(error: Exception) -> str:
+def explain_failure(error: BaseException) -> str:
     again = "then give the same command again: finished passes are kept"
     if isinstance(error, H3RunError):
         return str(error)

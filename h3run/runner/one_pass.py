@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from h3run.files import arrays_sha256
+from h3run.group import Group
 from h3run.model.model import Model
 from h3run.model.placement import Demand
 from h3run.model.sequence import Branch
@@ -17,6 +18,7 @@ from h3run.model.vaes import encode_first_frame
 from h3run.progress import Progress, silent
 from h3run.record.record import MadePass, Part, Probed, StoredLayout
 from h3run.record.video import Frames, Sound
+from h3run.routing.layout import Layout
 from h3run.routing.probe import probe
 from h3run.runner.noise import initial_noise
 from h3run.runner.request import PassRequest, tokenize
@@ -57,13 +59,13 @@ def make_pass(
 
     `on_frames` gets the frames a few at a time, as they are decoded. To cancel, raise from `progress`.
     """
-    hardware, rules, kernels = model.hardware, model.rules, model.kernels
+    hardware, kernels = model.hardware, model.kernels
     tokens = tokenize(model, request)
     with hardware.running():
         watch = Stopwatch(hardware)
         with watch.stage("load"):
             load_for(model, request, upcoming, progress)
-        transformer, vaes = model.transformer.module, model.vaes
+        vaes = model.vaes
 
         with watch.stage("encode_text"):
             following = [branch for later in upcoming for branch in tokenize(model, later)]
@@ -71,7 +73,7 @@ def make_pass(
         with watch.stage("condition"):
             first_frame = encode_first_frame(vaes.video, request.image)
             branches = [
-                Branch(transformer, branch.layout, text, first_frame, rules, kernels["merge"], kernels["blocks"])
+                branch_of(model, branch.layout, text, first_frame, hardware.group)
                 for branch, text in zip(tokens, texts, strict=True)
             ]
         with watch.stage("probe"):
@@ -106,6 +108,11 @@ def make_pass(
             sample_rate=vaes.audio.config.sampling_rate,
         )
     return Pass(frames, sound, video_latents, audio_latents, notes)
+
+
+def branch_of(model: Model, layout: Layout, texts: Sequence[Tensor], first_frame: Tensor, group: Group) -> Branch:
+    merge, form = model.kernels["merge"], model.kernels["blocks"]
+    return Branch(model.transformer.module, layout, texts, first_frame, model.rules, merge, form, group)
 
 
 def decode_again(model: Model, request: PassRequest, latents: NDArray[np.float32], progress: Progress) -> Frames:

@@ -46,6 +46,7 @@ def build_of(
         packages=provenance.package_versions(),
         device=str(hardware.device),
         device_name=hardware.name,
+        processes=hardware.group.size,
         precision=hardware.precision,
         profile=profile.name,
     )

@@ -39,11 +39,12 @@ from h3run.runner.request import PassRequest, request_of, tokenize
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.store import PassStore, StoredPass
 from h3run.runner.take import cut_video, prepare_take
+from h3run.runner.together import together
 from h3run.schedule.explain import describe_losses
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.reading import TimelineSource
 
-_ANY_PATCH_OR_PROFILE = {"patch_sha256": None, "profile": None}  # they share embeddings and modulation tables
+_NO_BEARING_ON_TENSORS = dict.fromkeys(("patch_sha256", "profile", "processes"))  # embeddings and modulation tables
 
 
 class Runner:
@@ -92,7 +93,7 @@ class Runner:
             rules=self._patch.rules,
             hardware=hardware,
             profile=chosen_profile,
-            cache=TensorCache(caches.TENSORS, self.build.bearing_on_bits() | _ANY_PATCH_OR_PROFILE),
+            cache=TensorCache(caches.TENSORS, self.build.bearing_on_bits() | _NO_BEARING_ON_TENSORS),
             resident_blocks=resident_blocks,
             origins={part: paths[0] for part, paths in weights.files.parts.items()},
         )
@@ -184,7 +185,7 @@ class Runner:
 
     def unload(self) -> None:
         """Give back the model's memory. The next video loads it again."""
-        self.model.unload()
+        together(Model.unload, self.model)
 
     def destination(self, job: Job, path: Path, saving: Saving) -> Destination:
         return Destination(job, self._request(job), self.build, RunFiles(path), saving)

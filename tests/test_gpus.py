@@ -1,0 +1,78 @@
+"""One run on several processes. They are CPU processes here, on gloo."""
+
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+import torch
+from support import ON_TINY, ROOT, TORCHRUN, command, run_process, segments, small, write_json
+
+from h3run.group import Group
+from h3run.model.hardware import Hardware
+from h3run.model.processes import is_gone
+
+
+def under_torchrun(processes, scenario, folder):
+    line = [*TORCHRUN, "--nproc-per-node", processes, ROOT / "tests/split.py", scenario, folder]
+    return run_process(line, env=os.environ | {"OMP_NUM_THREADS": "1"}).json
+
+
+def test_two_processes_compute_what_upstream_computes_and_stay_in_step(tmp_path):
+    found = under_torchrun(2, "two", tmp_path)
+    assert len(found["errors"]) == 6 and max(found["errors"].values()) < 3e-4 and found["processes"] == 2
+    assert found["cancelled"].startswith("Cancelled") and "not finite" in found["not finite"]
+    alone, together = found["read for a first pass"]
+    assert together == alone and found["read for a new prompt"] < alone / 100
+    assert found["merge"] == "plain" and "the routing probe failed" in found["wrong exchange"]
+
+
+@pytest.mark.parametrize("processes", [3, 4])
+def test_uneven_heads_and_rows_give_what_one_process_gives(tmp_path, processes):
+    found = under_torchrun(processes, "uneven", tmp_path)
+    assert any(case["rows"] % processes for case in found.values())
+    assert found["5 heads, fp8"]["kernels"] == ["cpu-fp8"]
+    for case in found.values():
+        assert case["latents"] < 1e-5 and case["frames"] <= 1
+
+
+@pytest.mark.parametrize(("count", "processes"), [(56, 8), (56, 3), (2, 4), (15_946, 8)])
+def test_shares_tile_and_the_leads_is_a_largest(count, processes):
+    shares = Group(0, processes).shares(count)
+    assert [index for share in shares for index in share] == list(range(count))
+    assert len(shares[0]) == max(map(len, shares)) <= min(map(len, shares)) + 1
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "code", "words"),
+    [
+        ("1", signal.SIGKILL, 1, "error: process 1 was killed by SIGKILL"),
+        ("launcher", signal.SIGTERM, 143, "stopped. What had finished is kept"),
+    ],
+)
+def test_when_one_process_ends_all_do_and_finished_passes_stay(tmp_path, victim, number, code, words):
+    write_json(tmp_path / "t.json", small(**segments((0, 60, "W")), steps=1))
+    line = command("generate", "t.json", *ON_TINY, "--gpus", 2)
+    with subprocess.Popen(line, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as launcher:
+        while not list(tmp_path.glob(".generated.partial/passes/*.safetensors")):
+            assert launcher.poll() is None
+            time.sleep(0.05)
+        processes = {it.environ()["RANK"]: it for it in psutil.Process(launcher.pid).children()}
+        everyone = [*processes.values(), psutil.Process(launcher.pid)]
+        listening = [it.laddr.ip for one in everyone for it in one.net_connections() if it.status == "LISTEN"]
+        processes.get(victim, launcher).send_signal(number)
+        said = launcher.communicate(timeout=20)[1]
+    assert launcher.returncode == code and said.splitlines()[-1].startswith(words)
+    assert said.count("error") + said.count("stopped. What") == 1 and "Traceback" not in said
+    assert set(listening) <= {"127.0.0.1", "::1"} and all(is_gone(it.pid) for it in processes.values())
+    assert list(tmp_path.glob(".generated.partial/passes/*.safetensors"))
+
+
+def test_a_lone_run_beside_idle_cards_tells_of_the_flag(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert Hardware(torch.device("cuda"), "bf16").idle_cards == 7
+    monkeypatch.setattr(Hardware, "idle_cards", 7)
+    assert "--gpus 8 would split" in cli("generate", write_json(tmp_path / "t.json", small()), *ON_TINY).err
+    assert "--gpus must be from 1" in cli("generate", "t.json", "--gpus", 0).err
