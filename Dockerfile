@@ -20,6 +20,7 @@ COPY configs /src/configs
 COPY patches /src/patches
 COPY h3run /src/h3run
 COPY examples /opt/h3run/examples
+COPY docker/health.py /opt/h3run/
 RUN pip install --no-cache-dir --no-index --no-build-isolation "/src[fa3]" \
     && rm -rf /src \
     && chmod -R a+rX /opt/h3run \
@@ -32,5 +33,8 @@ ENV H3RUN_COMMIT=${COMMIT} HF_HOME=/cache USER=h3run HOME=/tmp
 USER 1000
 VOLUME /cache
 WORKDIR /work
+EXPOSE 8000
+# Hashing and loading the weights for the first time takes minutes.
+HEALTHCHECK --start-period=30m --timeout=10s CMD ["python", "/opt/h3run/health.py"]
 ENTRYPOINT ["h3run"]
 CMD ["--help"]

@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-PYTEST = ["pytest", "--numprocesses", "logical", "--maxprocesses", "4"]
+PYTEST = ["pytest", "--numprocesses", "logical", "--maxprocesses", "4", "--dist", "loadgroup"]
 TESTED_TORCH = "torch==2.13.0"
 
 

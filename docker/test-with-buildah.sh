@@ -18,7 +18,7 @@ buildah commit --quiet --rm "$base" h3run-base
 
 python3 -m pip download --quiet --no-deps --only-binary :all: -r docker/requirements.lock -d wheels
 commit=$(git rev-parse HEAD)
-buildah build --build-arg BASE=localhost/h3run-base --build-arg COMMIT="$commit" -t h3run .
+buildah build --format docker --build-arg BASE=localhost/h3run-base --build-arg COMMIT="$commit" -t h3run .
 
 container=$(buildah from h3run)
 install -d -m 1777 "$scratch/work" "$scratch/cache"
@@ -37,6 +37,11 @@ for video in own-user any-user; do
     inside "$container" h3run evaluate "$video.mp4" | grep "^verdict: pass"
     grep -q "\"commit\": \"$commit\"" "$scratch/work/$video.run.json"
 done
+inside "$container" h3run generate /opt/h3run/examples/quickstart.json --model mini --gpus 2 --out split.mp4
+inside "$container" sh -ec 'h3run serve --model mini --port 0 >/dev/null &
+    sleep 1 && if python /opt/h3run/health.py; then exit 1; fi
+    timeout 120 sh -c "until python /opt/h3run/health.py; do sleep 1; done"
+    kill $! && wait'
 inside "$container" h3run doctor --model mini
 inside --user 4321:4321 "$container" python -c \
     "import torch, fa3_fwd_interface; assert torch.compile(lambda x: x + 1)(torch.ones(2)).sum() == 4"

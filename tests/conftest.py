@@ -31,6 +31,7 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
+        item.fixturenames.append("real_sound")
         import torch
 
         if not torch.cuda.is_available():

@@ -220,7 +220,9 @@ def test_a_chain_ends_with_its_timeline_and_each_pass_starts_from_the_last_frame
         return np.array_split(frames, 8)
 
     monkeypatch.setattr(Vaes, "decode_video", flat_greys)
-    monkeypatch.setattr(chain, "make_pass", lambda *given: started_from.append(given[1].image) or make_pass(*given))
+    monkeypatch.setattr(
+        chain, "make_pass", lambda model, **it: started_from.append(it["request"].image) or make_pass(model, **it)
+    )
     run = runner.generate(LONG, tmp_path / "long.mp4", save_latents=True)
 
     greys = np.array([frame.mean() for frame in read_frames(run.video)])

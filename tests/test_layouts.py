@@ -85,6 +85,7 @@ def case_error(runner, name):
         pytest.param(lambda folder: owners("comfy", folder), marks=needs_owners_files, id="ComfyUI's own"),
     ],
 )
+@pytest.mark.usefixtures("real_sound")
 def test_every_layout_computes_what_upstream_computes_in_place(tmp_path, make):
     model = make(tmp_path)
     before = set(tmp_path.rglob("*"))
@@ -261,6 +262,7 @@ def test_the_twelve_layers_that_comfyui_quantised():
         assert relative_error(ours, output) < 1e-5, name
 
 
+@pytest.mark.usefixtures("real_sound")
 def test_a_pruned_model_interpolates_its_table_and_applies_no_silu(runner, tmp_path):
     """A table as wide as the time embedding, that holds what AdaLN would have been given, is the full model."""
     one_pass(runner, small())

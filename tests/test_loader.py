@@ -144,7 +144,9 @@ def test_minimaxs_own_tags_are_single_tokens(own_model):
 
 def test_the_text_encoder_reads_neither_its_whole_vocabulary_nor_its_later_layers(tmp_path, monkeypatch):
     names, read = [], Shards.read
-    monkeypatch.setattr(Shards, "read", lambda self, groups, on: names.extend(chain(*groups)) or read(self, groups, on))
+    monkeypatch.setattr(
+        Shards, "read", lambda self, groups, *on: names.extend(chain(*groups)) or read(self, groups, *on)
+    )
     h3run.Runner(TINY, "cpu").generate(small(), tmp_path)
     parts = {tuple(name.split(".")[2:4]) for name in names if name.startswith("model.language_model.")}
     assert parts == {("layers", str(index)) for index in range(50)}

@@ -116,10 +116,10 @@ def test_unloading_frees_every_weight_and_the_next_video_is_the_same():
 def test_an_experiment_holds_one_model_at_a_time(cli, monkeypatch):
     models, make_pass = set(), passes.make_pass
 
-    def watching(model, *arguments):
+    def watching(model, **arguments):
         models.add(model)
         assert [other for other in models if other.transformer.device_bytes] == [model]
-        return make_pass(model, *arguments)
+        return make_pass(model, **arguments)
 
     monkeypatch.setattr("h3run.runner.chain.make_pass", watching)
     flags = ["--first-frame", SMALL["first_frame"], "--scene-prompt", "A man.", "--width", 32, "--height", 32]

@@ -43,6 +43,7 @@ def latents_error(cli, tmp_path, name, *flags):
 
 
 @every_case
+@pytest.mark.usefixtures("real_sound")
 def test_the_command_computes_what_upstream_computes(cli, tmp_path, name):
     import av  # not at the top: the GPU's tests run without it
 
@@ -63,6 +64,7 @@ def test_the_command_computes_what_upstream_computes(cli, tmp_path, name):
 
 @every_case
 @torch.no_grad()
+@pytest.mark.usefixtures("real_sound")
 def test_each_stage(name):
     expected, theirs = reference(name)
     runner = h3run.Runner(TINY, "cpu", checkpoint=checkpoint(name))

@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -23,6 +24,7 @@ from h3run.cli import (
     plan,
     reference,
     replay,
+    serve,
     verify,
 )
 from h3run.cli.launching import dismiss_group, leave_broken_group
@@ -59,14 +61,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for panel, commands in {
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Timelines": (plan.plan, convert.convert, reference.presets, reference.schema),
-    "Videos": (generate.generate, extend.extend, index.index),
+    "Videos": (generate.generate, extend.extend, serve.serve, index.index),
     "Proof": (verify.verify, replay.replay, evaluate.evaluate, experiment.experiment),
     "This machine": (download.download, doctor.doctor, bench.bench, cache.cache),
-}.items():
+}
+for panel, commands in _COMMANDS.items():
     for command in commands:
         app.command(cls=_BareFlags, rich_help_panel=panel)(with_groups(command))
+app.command(hidden=True)(serve.work)
 
 
 def _show_version(asked: bool) -> None:

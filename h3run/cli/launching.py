@@ -16,10 +16,10 @@ import typer
 
 from h3run import limits
 from h3run.cli.output import in_flags, say
-from h3run.cli.stopping import STOPPED
+from h3run.cli.stopping import say_stopped
 from h3run.errors import InputError, RunError
 from h3run.files import scratch_folder
-from h3run.model.processes import GROUP_SIZE, MEETING_FOLDER, Processes, is_gone
+from h3run.model.processes import GROUP_SIZE, HAS_SPEAKER, MEETING_FOLDER, Processes, is_gone
 from h3run.progress import log
 from h3run.resources import free_disk_bytes
 
@@ -102,7 +102,8 @@ def _launch(count: int) -> int:
         try:
             ended = running.wait(period=0.1)
         except launcher.SignalException as stop:
-            return _stopped(stop.sigval)
+            say_stopped()
+            return 128 + stop.sigval
         finally:
             running.close(timeout=2 * _SECONDS_TO_UNWIND)
         return _exit_code({rank: it.exitcode for rank, it in ended.failures.items()} if ended else {}, folder / _CAUSE)
@@ -110,7 +111,7 @@ def _launch(count: int) -> int:
 
 def _settings() -> dict[str, str]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    settings = {HAS_SPEAKER: "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     if free_disk_bytes(_SHARED_MEMORY) < _LEAST_SHARED_BYTES:  # as in Docker, by default. NVLink needs none
         settings["NCCL_SHM_DISABLE"] = os.environ.get("NCCL_SHM_DISABLE", "1")
     return settings
@@ -129,8 +130,3 @@ def _exit_code(failures: Mapping[int, int], cause: Path) -> int:
     if not failures or lead in (1, 2):  # it has said why
         return lead
     raise RunError(f"one of the processes was stopped, so all have. {again}")
-
-
-def _stopped(number: int) -> int:
-    say(STOPPED)
-    return 128 + number

@@ -27,6 +27,7 @@ _SETTINGS = (
     "num_frames",
     "out",
     "overwrite",
+    "port",
     "precision",
     "profile",
     "resident_blocks",

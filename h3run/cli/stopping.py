@@ -10,11 +10,15 @@ from types import FrameType
 
 from h3run.cli.output import say
 from h3run.errors import Cancelled
-from h3run.model.processes import MEETING_FOLDER
+from h3run.model.processes import HAS_SPEAKER
 
-STOPPED = "stopped. What had finished is kept: give the same command to go on."
 STOPPING = Event()
 """A library may swallow the exception that a signal raises, or turn it into another. This still tells."""
+
+
+def say_stopped() -> None:
+    if HAS_SPEAKER not in os.environ:
+        say("stopped. What had finished is kept: give the same command to go on.")
 
 
 @contextmanager
@@ -34,6 +38,5 @@ def stopping_on_signals() -> Iterator[None]:
         yield
     finally:
         if received:
-            if MEETING_FOLDER not in os.environ:  # else its launcher knows why
-                say(STOPPED)
+            say_stopped()
             sys.exit(128 + received[0])

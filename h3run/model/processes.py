@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 GROUP_SIZE, MEETING_FOLDER = "H3RUN_GROUP_SIZE", "H3RUN_MEETING_FOLDER"  # from h3run's own launcher, not from users
+HAS_SPEAKER = "H3RUN_HAS_SPEAKER"  # the process that started this one tells the user why it stopped
 _LONGEST_WAIT = timedelta(days=3650)  # for the slowest share, or a server's next job. A death is noticed otherwise
 _SECONDS_TO_FAIL_ALIKE = 3
 

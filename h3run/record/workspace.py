@@ -85,6 +85,9 @@ class Workspace:
                 if asked and any(not run_differences(attempt, *asked) for attempt in self.attempts):
                     self._drop_passes()
 
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
     def leave_failure(self, record: Record) -> None:
         path = self._files.failure
         with suppress(OSError):  # a full disk may be the failure

@@ -12,7 +12,7 @@ from h3run.model.model import Model
 from h3run.progress import Progress, log
 from h3run.record.video import Frames, SilentWriter
 from h3run.runner.job import Job
-from h3run.runner.one_pass import decode_again, load_for, make_pass
+from h3run.runner.one_pass import OnFrames, decode_again, load_for, make_pass
 from h3run.runner.request import PassRequest, request_of
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.stopwatch import Stopwatch
@@ -26,6 +26,7 @@ class Chain:
     store: PassStore
     progress: Progress
     upcoming: Sequence[PassRequest] = ()
+    on_sketch: OnFrames | None = None
 
     def passes(self, job: Job) -> Iterator[StoredPass]:
         """Each is taken from the store, or else made and put there."""
@@ -89,7 +90,7 @@ class Chain:
         if found := self._find(request):  # loading may have given up a kernel, as it did for an earlier run
             return found, None
         with SilentWriter(mp4 := io.BytesIO(), *request.image.size) as writer:
-            made = together(make_pass, self.model, **asked, on_frames=writer.add)
+            made = together(make_pass, self.model, **asked, on_frames=writer.add, on_sketch=self.on_sketch)
             with watch.stage("encode_video"):
                 writer.finish()
         notes = made.notes.model_copy(update={"seconds": made.notes.seconds | watch.seconds})

@@ -21,6 +21,7 @@ from h3run.record.video import Frames, Sound
 from h3run.routing.layout import Layout
 from h3run.routing.probe import probe
 from h3run.runner.noise import initial_noise
+from h3run.runner.preview import Sketcher
 from h3run.runner.request import PassRequest, tokenize
 from h3run.runner.sampling import denoise, velocity_of
 from h3run.runner.stopwatch import Stopwatch
@@ -54,10 +55,12 @@ def make_pass(
     progress: Progress = silent,
     upcoming: Sequence[PassRequest] = (),
     on_frames: OnFrames = lambda frames: None,
+    on_sketch: OnFrames | None = None,
 ) -> Pass:
     """`upcoming` are passes that may follow: room is left for them, and their texts are encoded along with this one's.
 
-    `on_frames` gets the frames a few at a time, as they are decoded. To cancel, raise from `progress`.
+    `on_frames` gets the frames a few at a time, as they are decoded, and `on_sketch` a rough picture of each slot
+    after every step. To cancel, raise from `progress`.
     """
     hardware, kernels = model.hardware, model.kernels
     tokens = tokenize(model, request)
@@ -84,7 +87,8 @@ def make_pass(
         with watch.stage("denoise"):
             noise = initial_noise(request.seed, tokens[0].layout, model.config, hardware.device)
             evaluated = model.description.profile.evaluated_steps(request.sigmas.steps)
-            latents = denoise(velocity, noise, request.sigmas, evaluated, progress)
+            on_estimate = on_sketch and _sketching(Sketcher(request.image, first_frame), on_sketch)
+            latents = denoise(velocity, noise, request.sigmas, evaluated, progress, on_estimate)
         with watch.stage("decode"):
             frames = _decode(model, latents.video, request.frames, progress, on_frames)
         with watch.stage("decode_audio"):
@@ -119,6 +123,10 @@ def decode_again(model: Model, request: PassRequest, latents: NDArray[np.float32
     with model.hardware.running():
         load_for(model, request, (), progress)
         return _decode(model, torch.tensor(latents, device=model.hardware.device), request.frames, progress)
+
+
+def _sketching(sketcher: Sketcher, on_sketch: OnFrames) -> Callable[[Tensor], None]:
+    return lambda latents: on_sketch(sketcher.sketch(latents))
 
 
 def _decode(

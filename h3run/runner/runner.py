@@ -1,7 +1,7 @@
 """The runner: timelines in, videos and their records out."""
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -9,6 +9,7 @@ from threading import Event
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from h3run import caches, limits
 from h3run.documents import errors_in
@@ -34,6 +35,7 @@ from h3run.runner.failures import explaining_failures
 from h3run.runner.footage import Footage, Video, actions_of
 from h3run.runner.job import Job, prepare
 from h3run.runner.joining import SoundJoiner, publish, shown_frames_of
+from h3run.runner.one_pass import OnFrames, load_for
 from h3run.runner.recording import build_of, record_of
 from h3run.runner.request import PassRequest, request_of, tokenize
 from h3run.runner.sampling import sigmas_of
@@ -183,6 +185,13 @@ class Runner:
         job = _warned(prepare(timeline, self.card.defaults, strict, **overrides))
         return (footage for _, footage in self._footage(job, reuse, progress, cancel))
 
+    def load(self) -> None:
+        """Load the model now, for a video of its usual size, and not when the first one is asked for."""
+        blank = Image.new("RGB", (self.card.defaults.width, self.card.defaults.height))
+        job = prepare({"preset": "forward", "prompt": "A man.", "first_frame": blank}, self.card.defaults)
+        with explaining_failures(None), self.model.hardware.running():
+            together(load_for, self.model, request=self.first_request(job), upcoming=(), progress=self._progress)
+
     def unload(self) -> None:
         """Give back the model's memory. The next video loads it again."""
         together(Model.unload, self.model)
@@ -206,6 +215,8 @@ class Runner:
         upcoming: Sequence[Job] = (),
         progress: Progress | None = None,
         cancel: Event | None = None,
+        on_sketch: OnFrames | None = None,
+        on_pass: Callable[[StoredPass], None] = lambda stored: None,
     ) -> Run:
         """Make one video, going on from any passes that an interrupted run of it finished.
 
@@ -220,13 +231,14 @@ class Runner:
                 return destination.keep()
             reporting = cancellable(progress or self._progress, cancel)
             store = PassStore(workspace.passes, self.build, saving.reuse)
-            chain = Chain(self.model, store, reporting, [self.first_request(later) for later in upcoming])
+            chain = Chain(self.model, store, reporting, [self.first_request(later) for later in upcoming], on_sketch)
             passes: list[StoredPass] = []
             try:
                 with explaining_failures(cancel):
                     destination.tell_of_other_builds()
                     for stored in chain.passes(job):
                         passes.append(stored)
+                        on_pass(stored)
                         if len(passes) == 1:
                             workspace.note_attempt(record_of(job, request, self.build, passes, "it has not finished"))
                     publish(job, record_of(job, request, self.build, passes, None), passes, files, saving)

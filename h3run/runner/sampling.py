@@ -70,8 +70,12 @@ def denoise(
     sigmas: Sigmas,
     evaluated_steps: Sequence[int],
     progress: Progress,
+    on_estimate: Callable[[Tensor], None] | None = None,
 ) -> Latents:
-    """Euler steps for video and audio together. A velocity carries on through any steps that are not evaluated."""
+    """Euler steps for video and audio together. A velocity carries on through any steps that are not evaluated.
+
+    `on_estimate` gets the video latents that each step is heading for.
+    """
     steps, (video_sigmas, audio_sigmas) = sigmas.steps, torch.tensor(sigmas)
     progress("denoise", 0, len(evaluated_steps))
     for done, (step, until) in enumerate(zip(evaluated_steps, [*evaluated_steps[1:], steps], strict=True), 1):
@@ -82,5 +86,7 @@ def denoise(
         )
         for name, values in latents._asdict().items():
             require_finite(values, f"{name} latents at step {step + 1} of {steps}")
+        if on_estimate:
+            on_estimate(latents.video + video_sigmas[until] * moving.video)
         progress("denoise", done, len(evaluated_steps))
     return latents

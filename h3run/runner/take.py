@@ -1,6 +1,7 @@
 """A take: a job that keeps the start of a video, and goes on from there. Imports no torch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -131,12 +132,20 @@ def _recorded_actions(cut: Cut) -> tuple[dict[str, Any], list[str]]:
     if None in (keys := whole.frame_keys()[start:]):
         actions, notes = _recorded_clauses(whole, start, video)
         return actions | seed, notes
-    segments, first = [], 0
-    for state, frames in groupby(keys):
-        segments.append({"start": first, "end": (first := first + len(list(frames))), "keys": state})
     pass_frames = record.plan.pass_frames
     one_pass = {"num_frames": pass_frames} if len(keys) < pass_frames != grid.TRAINED_FRAMES else {}
-    return {"unit": "frames", "segments": segments} | one_pass | seed, []
+    return segments_of(keys) | one_pass | seed, []
+
+
+def segments_of(frame_keys: Sequence[str | None]) -> dict[str, Any]:
+    """A timeline's actions, from each frame's keys. Where those are not known there is a gap."""
+    segments, start = [], 0
+    for keys, frames in groupby(frame_keys):
+        end = start + len(list(frames))
+        if keys is not None:
+            segments.append({"start": start, "end": end, "keys": keys})
+        start = end
+    return {"unit": "frames", "segments": segments}
 
 
 def _recorded_clauses(whole: Plan, start: int, video: Path) -> tuple[dict[str, Any], list[str]]:

@@ -1,6 +1,6 @@
 """A plan in plain words."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -53,10 +53,9 @@ def told(slot: Slot) -> str:
 def describe_losses(plan: Plan, every: bool = False) -> list[str]:
     """For each kind of loss: where it happens, and what to change."""
     lines = []
-    slots = plan.shown_slots()
-    for loss, (describe, advice) in _WORDS.items():
-        described = [(loss in slot.losses and describe(slot), slot) for slot in slots]
-        runs = [(words, [slot for _, slot in run]) for words, run in groupby(described, key=itemgetter(0)) if words]
+    found = list(losses_by_place(plan))
+    for loss, (_, advice) in _WORDS.items():
+        runs = [(words, run) for kind, words, run in found if kind == loss]
         for words, run in runs if every else runs[:_EXAMPLES_OF_A_LOSS]:
             place = (
                 f"{'slots' if len(run) > 1 else 'slot'} {slot_names(plan, run)} at {run[0].frames[0] / grid.FPS:.2f} s"
@@ -69,6 +68,16 @@ def describe_losses(plan: Plan, every: bool = False) -> list[str]:
             if loss == "shift" and plan.passes == 1:  # in slots, a timeline is never chained
                 lines[-1] += ' To choose the slot yourself, use "unit": "slots".'
     return lines
+
+
+def losses_by_place(plan: Plan) -> Iterator[tuple[Loss, str, list[Slot]]]:
+    """Each loss in words, with the neighbouring slots that have it."""
+    slots = plan.shown_slots()
+    for loss, (describe, _) in _WORDS.items():
+        described = [(loss in slot.losses and describe(slot), slot) for slot in slots]
+        for words, run in groupby(described, key=itemgetter(0)):
+            if words:
+                yield loss, words, [slot for _, slot in run]
 
 
 def describe_lost_input(slot: Slot) -> str:

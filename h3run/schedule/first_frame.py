@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from h3run import limits
 from h3run.errors import InputError
-from h3run.schedule.timeline import Picture
+from h3run.schedule.timeline import ImageFile, Picture
 
 Size = tuple[int, int]
 
@@ -74,27 +74,28 @@ def _covering(image: Size, video: Size) -> Size:
 
 @contextmanager
 def _opened(source: Path | Picture) -> Iterator[Image.Image]:
-    path = source if isinstance(source, Path) else "(in memory)"
-    too_large = f"first_frame {path} has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit"
+    file = io.BytesIO(source) if isinstance(source, ImageFile) else source if isinstance(source, Path) else None
+    name = f"first_frame {source}" if isinstance(source, Path) else "the first frame"
+    too_large = f"{name} has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit"
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(source, formats=_FORMATS) if isinstance(source, Path) else nullcontext(_image(source)) as image,
+            Image.open(file, formats=_FORMATS) if file else nullcontext(_image(source)) as image,
         ):
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise InputError(too_large)
             yield image
     except FileNotFoundError:
-        raise InputError(f"first_frame {path} does not exist") from None
+        raise InputError(f"{name} does not exist") from None
     except Image.DecompressionBombError:
         raise InputError(too_large) from None
     except Image.UnidentifiedImageError:
-        raise InputError(f"first_frame {path} is not an image in one of: {', '.join(_FORMATS)}") from None
+        raise InputError(f"{name} is not an image in one of: {', '.join(_FORMATS)}") from None
     except (OSError, SyntaxError) as error:
-        raise InputError(f"first_frame {path} cannot be read: {error}") from None
+        raise InputError(f"{name} cannot be read: {error}") from None
 
 
-def _image(picture: Picture) -> Image.Image:
+def _image(picture: object) -> Image.Image:
     import numpy as np
 
     if not isinstance(picture, Image.Image):

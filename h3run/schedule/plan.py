@@ -10,6 +10,7 @@ from h3run.schedule.timeline import Level, Pooling
 
 Source = Literal["input", "held", "gap"]
 Loss = Literal["conflict", "dropped", "duration", "ignored", "order", "rollover", "shift"]
+LOST_INPUT = ("conflict", "dropped", "order")
 
 
 class Slot(BaseModel):
@@ -41,7 +42,7 @@ class Slot(BaseModel):
     @property
     def lost_input(self) -> list[Loss]:
         """The losses that give the model a state that was not asked for, or keep one from it."""
-        return [loss for loss in self.losses if loss in ("conflict", "dropped", "order")]
+        return [loss for loss in self.losses if loss in LOST_INPUT]
 
     @model_serializer(mode="wrap")
     def _without_absent_details(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The timeline format."""
 
+import base64
+import re
 from operator import ne
 from os import PathLike
 from pathlib import Path
@@ -76,7 +78,22 @@ class Picture(Protocol):
     def size(self) -> Any: ...
 
 
+class ImageFile(bytes):
+    """An image file's content, as from an upload or a `data:` URL."""
+
+    @property
+    def size(self) -> int:
+        return len(self)
+
+
 def _path_or_picture(given: Any) -> Path | Picture:
+    if isinstance(given, str) and (header := re.match(r"(?i)data:[^,]{0,200};base64,", given)):
+        try:
+            return ImageFile(base64.b64decode(given[header.end() :]))
+        except ValueError:
+            raise ValueError("this data: URL is cut short, or is not base64") from None
+    if isinstance(given, ImageFile):
+        return given
     if hasattr(given, "__array__") or hasattr(type(given), "__array_interface__"):
         return given
     if not isinstance(given, str | PathLike):
@@ -142,7 +159,7 @@ class Timeline(Document):
     prompt: Prompt | None = None
     """The scene, in words. Needed to generate."""
     first_frame: FirstFrame | None = None
-    """An image, relative to the timeline's file. Needed to generate."""
+    """An image, relative to the timeline's file, or a data: URL. Needed to generate."""
     seed: Seed = 0
     steps: Steps | None = None
     """Model evaluations: 50 unless the model has its own default."""

@@ -15,7 +15,8 @@ function show(frame) {
       const name = key.dataset.key;
       key.className = slot?.told.includes(name) ? "told" : slot?.asked.includes(name) ? "lost" : "";
     }
-    for (const cursor of card.querySelectorAll(".cursor")) cursor.setAttribute("transform", `translate(${frame + 0.5})`);
+    for (const cursor of card.querySelectorAll(".cursor"))
+      cursor.setAttribute("transform", `translate(${frame + 0.5})`);
   }
 }
 

@@ -1,0 +1,76 @@
+"""h3run serve"""
+
+import json
+import os
+import secrets
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from h3run.cli import options
+from h3run.cli.launching import take_place
+from h3run.cli.output import say
+from h3run.cli.progress import ProgressLines
+from h3run.cli.stopping import STOPPING
+from h3run.model.processes import is_gone
+from h3run.progress import cancellable
+
+_WORKERS_NICENESS = 5  # so that the page answers on a machine with few cores
+
+
+def serve(
+    *,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A further name that clients reach it by.", metavar="NAME")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="For the videos and the queue.", metavar="FOLDER")] = Path("videos"),
+    model: options.ModelFlags,
+    gpus: options.Gpus = None,
+) -> None:
+    """Keep the model loaded, behind a queue, an HTTP API and a studio in the browser."""
+    from h3run.server import app
+    from h3run.server.guard import is_loopback
+    from h3run.server.served import Served
+
+    out, served = out.expanduser().absolute(), Served.of(model.given())
+    token = os.environ.get("H3RUN_TOKEN", "").strip() or secrets.token_urlsafe(24)
+    worker = [sys.executable, "-m", "h3run", "work", str(out), json.dumps(model.given()), str(os.getpid())]
+
+    def announce(bound_port: int) -> None:
+        name = "127.0.0.1" if host in ("0.0.0.0", "::", "") else f"[{host}]" if ":" in host else host
+        say(*filter(None, [served.notice]), f"Videos go to {out}. The studio:")
+        print(f"http://{name}:{bound_port}/#token={quote(token, safe='')}", flush=True)
+        if not is_loopback(host):
+            say(
+                f"It listens on {host or 'every address'}, unencrypted. Reach it through a tunnel or a trusted network."
+            )
+
+    worker += [] if gpus is None else [f"--gpus={gpus}"]
+    raise typer.Exit(app.serve(out, served, worker, (host, port), allow_host or (), token, announce))
+
+
+def work(out: Path, runner_options: str, server: int, gpus: options.Gpus = None) -> None:
+    """The server's worker. Only the server starts it."""
+    threading.Thread(target=_end_with, args=[server], daemon=True).start()
+    take_place(gpus)
+    if hasattr(os, "nice"):
+        os.nice(_WORKERS_NICENESS)
+    from h3run.server import worker
+    from h3run.server.queue import Queue
+    from h3run.server.supervisor import worker_lock
+
+    with worker_lock(queue := Queue(out)):
+        worker.work(queue, json.loads(runner_options), cancellable(ProgressLines(), STOPPING), STOPPING)
+
+
+def _end_with(server: int) -> None:
+    while not is_gone(server):
+        time.sleep(0.1)
+    os._exit(1)

@@ -1,0 +1,115 @@
+"""From an order to a job in the queue. All that can be refused is refused here."""
+
+import secrets
+import shutil
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from h3run import limits
+from h3run.errors import InputError
+from h3run.files import json_sha256
+from h3run.routing.patch import load_patch
+from h3run.runner.job import Job, prepare
+from h3run.runner.take import cut_video, prepare_take
+from h3run.schedule import grid
+from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.planner import checked_length
+from h3run.schedule.reading import load_timeline
+from h3run.schedule.timeline import Defaults, Timeline
+from h3run.server.job_folder import JobFolder
+from h3run.server.lanes import lanes_of
+from h3run.server.orders import ShotOrder, TakeOrder
+from h3run.server.queue import Entry, Queue
+from h3run.server.served import Served
+
+_FORWARD = {"preset": "forward"}
+_USUAL = Defaults()
+
+
+def admit_shot(queue: Queue, served: Served, order: ShotOrder) -> Entry:
+    width, height = order.size or (None, None)
+    given = order.overrides | {"first_frame": order.input_reference, "width": width, "height": height}
+    timeline = load_timeline(_FORWARD if order.timeline is None else order.timeline, **given)
+    if timeline.prompt is None:
+        raise InputError("prompt: is missing")
+    if timeline.first_frame is None:
+        raise InputError("input_reference: is missing. Send the image to start from")
+    check_work(timeline.with_defaults(served.defaults))
+    job = prepare(timeline, served.defaults)
+    return _add(queue, served, job, None, lambda folder: folder.write_shot(job))
+
+
+def admit_take(queue: Queue, served: Served, order: TakeOrder) -> Entry:
+    timeline = _FORWARD if order.timeline is None and order.seconds is not None else order.timeline
+    if timeline is not None:
+        timeline = timeline | {"first_frame": None}
+        check_length(load_timeline(timeline, **order.overrides))
+    parent = queue.files(order.video)
+    try:
+        job = prepare_take(
+            cut_video(parent.video, order.at), timeline, served.defaults, served.has_turbo, **order.overrides
+        )
+    except InputError as error:
+        raise InputError(str(error).replace(str(parent.video), order.video)) from None
+    check_work(job.timeline, job.plan.kept_frames)
+    return _add(queue, served, job, order.video, lambda it: it.write_take(parent, order.at, timeline, order.overrides))
+
+
+def check_length(timeline: Timeline) -> None:
+    if (seconds := checked_length(timeline).video_frames / grid.FPS) > limits.JOB_SECONDS:
+        raise InputError(f"timeline: it lasts {seconds:.0f} s, and one job is limited to {limits.JOB_SECONDS} s")
+
+
+def check_work(timeline: Timeline, kept_frames: int = 0) -> None:
+    check_length(timeline)
+    length, (width, height) = checked_length(timeline, kept_frames), timeline.size(_USUAL)
+    rows = length.pass_frames * width * height / (grid.TRAINED_FRAMES * _USUAL.width * _USUAL.height)
+    steps = (timeline.steps or _USUAL.steps) / _USUAL.steps * (1 if timeline.cfg_scale == 1 else 2)
+    # About two fifths of a usual step is attention, which grows with the square of the rows.
+    if (work := length.passes * steps * (0.6 * rows + 0.4 * rows**2)) > limits.JOB_WORK:
+        raise InputError(
+            f"timeline: this is as much work as {work:.0f} passes of 832×480 at 50 steps, and one job is limited to "
+            f"{limits.JOB_WORK}. Ask for fewer seconds, steps or pixels, and extend the video afterwards"
+        )
+
+
+def _add(queue: Queue, served: Served, job: Job, parent: str | None, write: Callable[[JobFolder], None]) -> Entry:
+    if job.timeline.clauses and (configs := queue.worker_state.get("configs")):
+        tokens = _tokenizer(Path(configs)).branch(job.prompt, job.first_frame, job.plan.clauses, job.plan.pass_frames)
+        tokens.layout.check_clauses(load_patch(served.patch).rules)
+    name, plan = f"video_{secrets.token_hex(12)}", job.plan
+    settings = job.timeline.model_dump(mode="json", include={"steps", "cfg_scale"})
+    facts = {
+        "model": served.name,
+        "prompt": job.prompt,
+        "seconds": f"{round(plan.num_frames / grid.FPS, 3):g}",
+        "size": "{}x{}".format(*job.first_frame.size),
+        "seed": job.timeline.seed,
+        "frames": plan.num_frames,
+        "kept_frames": plan.kept_frames,
+        "passes": plan.passes,
+        "remixed_from_video_id": parent,
+        "family": json_sha256(
+            [parent, plan.num_frames, plan.clauses, job.prompt, settings, pixels_sha256(job.first_frame)]
+        )[:16],
+        "notes": job.remarks,
+    }
+    folder = JobFolder(queue.folder(name))
+    try:
+        folder.path.mkdir()
+        write(folder)
+        folder.lanes.write_text(lanes_of(plan, job.parent).model_dump_json(), encoding="utf-8")
+        return queue.add(name, facts | settings)
+    except BaseException:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        raise
+
+
+@cache
+def _tokenizer(configs: Path) -> Any:
+    """Only written clauses can be too short, so only they pay for this import."""
+    from h3run.model.tokens import Tokenizer
+
+    return Tokenizer(configs)

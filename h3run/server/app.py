@@ -1,0 +1,116 @@
+"""The server as a whole: the API, the studio's files, errors in plain words, and the worker beside it."""
+
+import mimetypes
+import re
+import socket
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
+from filelock import FileLock, Timeout
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from h3run.errors import InputError, is_disk_full
+from h3run.record.record import before_any_path
+from h3run.server.guard import Guard, error_response, is_loopback
+from h3run.server.queue import Queue, QueueFull
+from h3run.server.served import Served
+from h3run.server.studio_api import studio_api
+from h3run.server.supervisor import Supervisor
+from h3run.server.videos_api import videos_api
+
+_SECONDS_FOR_LAST_ANSWERS = 2
+_PARAMS = {
+    "input_reference": "input_reference|first_frame|the first frame",
+    "size": r"size|width|height|\d+×\d+",
+    "timeline": "timeline|segments|frames|slots|clauses|preset",
+    "seconds": "seconds|duration",
+    **{name: name for name in ("prompt", "seed", "steps", "cfg_scale", "video")},
+}
+
+
+def serve(
+    out: Path,
+    served: Served,
+    worker_command: Sequence[str],
+    address: tuple[str, int],
+    names: Collection[str],
+    token: str,
+    on_listening: Callable[[int], None],
+) -> int:
+    """Until a signal stops it, or no worker can start. Gives the exit code."""
+    queue, host = Queue(out), address[0]
+    try:
+        only_server = FileLock(queue.own_folder / "server.lock", blocking=False).acquire()
+    except Timeout:
+        raise InputError(f"another server is using {out}. Stop it, or choose another `out`") from None
+    with only_server, _listening(address) as listener:
+        supervisor = Supervisor(queue, worker_command, lambda: setattr(server, "should_exit", True))
+        app = Guard(
+            create_app(queue, served, lambda: supervisor.takes_jobs), token, [host, *names], not is_loopback(host)
+        )
+        server = uvicorn.Server(_quiet_config(app))
+        with supervisor:
+            on_listening(listener.getsockname()[1])
+            server.run([listener])
+    return supervisor.exit_code
+
+
+def create_app(queue: Queue, served: Served, takes_jobs: Callable[[], bool]) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.include_router(videos_api(queue, served))
+    app.include_router(studio_api(queue, served))
+
+    @app.get("/health")
+    def health() -> JSONResponse:
+        return JSONResponse({"status": "ok"}) if takes_jobs() else JSONResponse({"status": "loading"}, 503)
+
+    def in_plain_words(request: Request, error: Exception) -> JSONResponse:
+        if isinstance(error, HTTPException):
+            return error_response(error.status_code, error.detail)
+        if isinstance(error, RequestValidationError):
+            return error_response(400, "; ".join(f"{it['loc'][-1]}: {it['msg']}" for it in error.errors()))
+        if isinstance(error, InputError):
+            message = str(error).replace(f"{queue.out}/", "")
+            param = next((name for name, start in _PARAMS.items() if re.match(rf"({start})\b", message)), None)
+            return error_response(429 if isinstance(error, QueueFull) else 400, message, param)
+        if isinstance(error, ClientDisconnect):
+            return error_response(400, "the request was cut short")
+        if is_disk_full(error):
+            return error_response(507, "the server's disk is full")
+        return error_response(500, before_any_path(f"the server failed: {type(error).__name__}: {error}"))
+
+    for kind in (HTTPException, RequestValidationError, InputError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, in_plain_words)
+    mimetypes.add_type("text/javascript", ".js")  # Windows may say otherwise, and then no module loads
+    app.mount("/", StaticFiles(directory=Path(__file__).parent / "studio", html=True))
+    return app
+
+
+def _listening(address: tuple[str, int]) -> socket.socket:
+    try:
+        listener = socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise InputError(f"cannot listen on {address[0]}, port {address[1]}: {reason}. Choose another `port`") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else a small answer may wait 40 ms
+    return listener
+
+
+def _quiet_config(app: ASGIApp) -> uvicorn.Config:
+    """With no log of requests, since a client may put the token where it does not belong."""
+    return uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        access_log=False,
+        log_level="error",
+        server_header=False,
+        timeout_graceful_shutdown=_SECONDS_FOR_LAST_ANSWERS,
+    )

@@ -1,0 +1,72 @@
+"""A job's own files: its inputs until it is finished, and what the studio shows of it."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from h3run.record.outputs import RunFiles
+from h3run.runner.job import Job, prepare
+from h3run.runner.take import cut_video, prepare_take
+from h3run.schedule.timeline import Defaults
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    path: Path
+
+    @property
+    def lanes(self) -> Path:
+        return self.path / "lanes.json"
+
+    @property
+    def sketch(self) -> Path:
+        return self.path / "sketch.png"
+
+    @property
+    def thumbnail(self) -> Path:
+        return self.path / "thumbnail.jpg"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.path / "evaluation.json"
+
+    def finished_pass(self, index: int) -> Path:
+        return self.path / f"pass-{index}.mp4"
+
+    def write_shot(self, job: Job) -> None:
+        timeline = job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame"})
+        self._asked.write_text(json.dumps({"timeline": timeline}), encoding="utf-8")
+        job.first_frame.save(self._image, compress_level=1)
+
+    def write_take(self, parent: RunFiles, at: float | None, timeline: object, overrides: dict[str, Any]) -> None:
+        """With its own copy of the parent, which may be deleted meanwhile."""
+        self._asked.write_text(json.dumps({"timeline": timeline, "at": at, "overrides": overrides}), encoding="utf-8")
+        shutil.copyfile(parent.video, self._parent.video)
+        shutil.copyfile(parent.record, self._parent.record)
+
+    def read_job(self, defaults: Defaults, has_turbo: bool) -> Job:
+        asked = json.loads(self._asked.read_bytes())
+        if "at" not in asked:
+            return prepare(asked["timeline"], defaults, first_frame=self._image)
+        cut = cut_video(self._parent.video, asked["at"])
+        return prepare_take(cut, asked["timeline"], defaults, has_turbo, **asked["overrides"])
+
+    def drop_working_files(self) -> None:
+        """Once the video and its record say it all."""
+        inputs = self._asked, self._image, self._parent.video, self._parent.record
+        for path in (*inputs, self.sketch, *self.path.glob("pass-*.mp4")):
+            path.unlink(missing_ok=True)
+
+    @property
+    def _asked(self) -> Path:
+        return self.path / "asked.json"
+
+    @property
+    def _image(self) -> Path:
+        return self.path / "first-frame.png"
+
+    @property
+    def _parent(self) -> RunFiles:
+        return RunFiles(self.path / "parent.mp4")

@@ -1,0 +1,109 @@
+"""What clients ask for, from a form or from JSON. A client can name no path and no address."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import HTTPException, Request
+from pydantic import BeforeValidator, PlainValidator
+
+from h3run import limits
+from h3run.documents import Document, errors_in, lower_names, parse_json
+from h3run.errors import InputError
+from h3run.schedule.timeline import ImageFile, Prompt, Seed, Time
+
+_MOST_FORM_FIELDS = 20
+
+
+def as_text(content: bytes) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise InputError("this is not UTF-8 text") from None
+
+
+def timeline_fields(given: object) -> dict[str, Any]:
+    """From JSON text, or from what that gave."""
+    fields = (
+        parse_json(as_text(given) if isinstance(given, bytes) else given) if isinstance(given, str | bytes) else given
+    )
+    if not isinstance(fields, dict):
+        raise InputError('a timeline is a JSON object, such as {"preset": "forward"}')
+    fields = lower_names(fields)
+    if len(json.dumps(fields | {"first_frame": None})) > limits.TIMELINE_BYTES:
+        raise InputError(f"the timeline is larger than the limit of {limits.TIMELINE_BYTES // 2**20} MiB")
+    return fields
+
+
+def _image(given: object) -> ImageFile | str:
+    given = given.get("image_url") if isinstance(given, dict) else given
+    if isinstance(given, bytes):
+        return ImageFile(given)
+    if isinstance(given, str) and re.match(r"(?i)data:[^,]{0,200};base64,", given):
+        return given
+    raise InputError("send the image itself, as a file or a base64 data: URL. The server opens no path and no address")
+
+
+def _timeline(given: object) -> dict[str, Any]:
+    fields = timeline_fields(given)
+    if fields.get("first_frame") is not None:
+        with errors_in("first_frame"):
+            fields["first_frame"] = _image(fields["first_frame"])
+    return fields
+
+
+def _size(given: object) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×]\s*([0-9]{1,9})\s*", str(given))):
+        raise InputError(f"should be like 832x480, not {given!r:.60}")
+    return int(match[1]), int(match[2])
+
+
+def _unless_null(check: Callable[[object], object]) -> PlainValidator:
+    return PlainValidator(lambda given: None if given is None else check(given))
+
+
+class _Order(Document):
+    prompt: Prompt | None = None
+    timeline: Annotated[dict[str, Any] | None, _unless_null(_timeline)] = None
+    seconds: Time | None = None
+    seed: Seed | None = None
+    model: str | None = None  # OpenAI's client may name one. The answer names the one that is served
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return {"prompt": self.prompt, "seed": self.seed, "duration": self.seconds}
+
+
+class ShotOrder(_Order):
+    input_reference: Annotated[Any, _unless_null(_image)] = None
+    size: Annotated[tuple[int, int] | None, _unless_null(_size)] = None
+
+
+def _reference(given: object) -> object:
+    if isinstance(given, bytes):
+        raise InputError('should be {"id": …} of one of this server\'s videos, not a file')
+    given = parse_json(given) if isinstance(given, str) and given.startswith("{") else given
+    return given.get("id") if isinstance(given, dict) else given
+
+
+class TakeOrder(_Order):
+    video: Annotated[str, BeforeValidator(_reference)]
+    at: Time | None = None
+
+
+async def read_fields(request: Request) -> dict[str, Any] | bytes:
+    """A form's fields, with files as their bytes. Anything else is left to be parsed as JSON."""
+    kind = request.headers.get("content-type", "").lower()
+    if not kind.startswith(("multipart/", "application/x-www-form-urlencoded")):
+        return await request.body()
+    fields: dict[str, Any] = {}
+    most = {"max_files": _MOST_FORM_FIELDS, "max_fields": _MOST_FORM_FIELDS, "max_part_size": limits.UPLOAD_BYTES}
+    async with request.form(**most) as form:
+        for written, value in form.multi_items():
+            name, _, inner = written.removesuffix("]").partition("[")  # as in video[id]
+            if name in fields:
+                raise HTTPException(400, f"the field {name!r:.60} is given twice")
+            content = value if isinstance(value, str) else await value.read()
+            fields[name] = {inner: content} if inner else content
+    return fields

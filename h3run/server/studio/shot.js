@@ -1,0 +1,103 @@
+// The form beside the stage, and sending it.
+
+import { post } from "./api.js";
+import { byId } from "./dom.js";
+import { amend, edit, timelineOf } from "./draft.js";
+import { attempt, forgive } from "./errors.js";
+import { choosePicture } from "./picture.js";
+import { inSeconds, set, state, takeNamed, watch } from "./state.js";
+import { refreshTakes } from "./takes.js";
+
+const FIELDS = ["prompt", "seed", "steps", "cfg_scale", "width", "height"];
+let isSending = false;
+
+const refusal = (message, param) => Object.assign(new Error(message), { param });
+
+function send(draft, further) {
+  const form = new FormData();
+  // Inside the JSON, since a form would change the prompt's line ends.
+  form.set("timeline", JSON.stringify({ ...timelineOf(draft), prompt: draft.prompt }));
+  if (further) form.set("seed", BigInt(timelineOf(draft).seed ?? 0) + BigInt(further));
+  if (!draft.parent) {
+    form.set("input_reference", state.picture);
+    return post("videos", form);
+  }
+  form.set("video[id]", draft.parent.id);
+  form.set("at", draft.parent.frames / state.studio.fps);
+  return post("videos/extensions", form);
+}
+
+export async function generate(seeds) {
+  if (isSending) return;
+  isSending = true;
+  await attempt("sending", "other", async () => {
+    const { draft } = state;
+    if (!draft.parent && !state.picture) throw refusal("Choose an image to start from.", "input_reference");
+    if (!draft.prompt.trim()) throw refusal("Say in a few words what the scene is.", "prompt");
+    const first = await send(draft, 0);
+    try {
+      for (let further = 1; further < seeds; further++) await send(draft, further);
+    } finally {
+      await refreshTakes();
+      set({ chosen: first.id, sideBySide: seeds > 1 });
+    }
+  });
+  isSending = false;
+}
+
+function showDraft() {
+  const { draft, studio } = state;
+  const parent = takeNamed(draft.parent?.id);
+  const [width, height] = parent?.size.split("x") ?? [];
+  const usual = parent ? { ...parent, width, height } : { ...studio.defaults, cfg_scale: 1 };
+  for (const name of FIELDS) {
+    if (byId(name).value !== String(draft[name] ?? "")) byId(name).value = draft[name] ?? "";
+  }
+  for (const name of ["steps", "cfg_scale", "width", "height"]) byId(name).placeholder = usual[name];
+  byId("width").disabled = byId("height").disabled = byId("from-picture").hidden = Boolean(draft.parent);
+  byId("from-parent").hidden = !draft.parent;
+  byId("shot-title").textContent = draft.parent ? "New take" : "New shot";
+  if (draft.parent) {
+    byId("parent-words").textContent = `It keeps the first ${inSeconds(draft.parent.frames)}, and goes on from there.`;
+  }
+}
+
+function showCost() {
+  const { plan } = state;
+  const passes = plan?.passes === 1 ? "1 pass" : `${plan?.passes} passes`;
+  byId("cost").textContent = plan ? `${passes} a seed, for ${inSeconds(plan.frames - plan.kept_frames)}` : "";
+}
+
+function showPicture() {
+  const image = byId("picture");
+  URL.revokeObjectURL(image.src);
+  image.hidden = true;
+  image.onload = () => image.removeAttribute("hidden");
+  if (state.picture) image.src = URL.createObjectURL(state.picture);
+}
+
+export function showShot() {
+  for (const name of FIELDS) {
+    byId(name).oninput = () => {
+      amend({ [name]: byId(name).value });
+      set({ chosen: null }); // to show what is being changed
+    };
+  }
+  byId("shot").onsubmit = (event) => {
+    event.preventDefault();
+    generate(1);
+  };
+  byId("generate-four").onclick = () => generate(4);
+  byId("leave-parent").onclick = () => edit({ parent: null });
+  byId("picture-file").onchange = ({ target }) => {
+    if (target.files.length) choosePicture(target.files[0]);
+    target.value = "";
+  };
+  watch(["draft", "takes"], showDraft);
+  watch(["draft", "picture"], () => forgive("sending"));
+  watch(["plan"], showCost);
+  watch(["picture"], showPicture);
+  watch(["cropped"], () => {
+    byId("picture-notes").textContent = state.cropped?.notes.join(" ") ?? "";
+  });
+}

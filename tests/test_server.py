@@ -1,0 +1,306 @@
+"""A real `h3run serve` on mini: through its API, and through the studio in a browser."""
+
+import base64
+import json
+import shutil
+import socket
+import sqlite3
+import time
+
+import numpy as np
+import pytest
+from support import EXAMPLES, ON_MINI, segments
+
+import h3run
+from benchmarks.serving import IMAGE, TOKEN, Server
+from h3run import limits
+from h3run.model.processes import is_gone
+from h3run.record.frames import read_frames
+from h3run.server.queue import Queue, QueueFull
+
+pytestmark = pytest.mark.xdist_group("server")
+needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
+
+SHORT = json.dumps({"preset": "pan-left", "num_frames": 22, "steps": 2})
+DATA_URL = "data:image/png;base64," + base64.b64encode(IMAGE.read_bytes()).decode()
+HOSTILE = '</q><img src=x onerror="window.hacked = 1"><script>window.hacked = 1</script>\n& "so"'
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    running = Server(tmp_path_factory.mktemp("server"))
+    yield running
+    workers = running.workers
+    assert running.stop() == 143 and all(is_gone(worker.pid) for worker in workers)
+    written = [running.log, *(path for path in running.out.rglob("*") if path.is_file())]
+    assert not any(TOKEN.encode() in path.read_bytes() for path in written)
+
+
+def made(server, answer):
+    video = server.wait_for(answer.raise_for_status().json()["id"])
+    assert video["status"] == "completed", video
+    return video
+
+
+def frames_of(server, video):
+    return np.stack(list(read_frames(server.out / f"{video}.mp4")))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_openais_client_creates_polls_downloads_and_deletes(server):
+    from openai import NotFoundError, OpenAI
+
+    videos = OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=TOKEN).videos
+    first = videos.create_and_poll(
+        prompt="Lights.", input_reference=IMAGE, seconds="1", size="64x32", poll_interval_ms=50
+    )
+    assert (first.status, first.progress, first.seconds, first.size, first.model) == (
+        "completed",
+        100,
+        "1",
+        "64x32",
+        "mini",
+    )
+    path = server.out / f"{first.id}.mp4"
+    assert videos.download_content(first.id).read() == path.read_bytes() and server.client.get("/health").is_success
+    assert all(check.status != "fails" for check in h3run.verify(path))
+    part = server.client.get(f"/v1/videos/{first.id}/content", headers={"Range": "bytes=4-7"})
+    assert (part.status_code, part.content) == (206, b"ftyp")
+
+    kept = frames_of(server, first.id)
+    more = server.client.post(
+        "/v1/videos/extensions", json={"video": {"id": first.id}, "prompt": "More.", "seconds": 1}
+    )
+    longer = videos.retrieve(more.json()["id"])
+    assert videos.delete(first.id).deleted and not list(server.out.glob(f"{first.id}*"))
+    with pytest.raises(NotFoundError):
+        videos.retrieve(first.id)
+    assert (
+        videos.poll(longer.id, poll_interval_ms=50).seconds == "2" and (frames_of(server, longer.id)[:24] == kept).all()
+    )
+    assert longer.id in [video.id for video in videos.list(limit=1, order="asc")]
+
+
+def test_json_gives_what_the_command_gives(server, cli, tmp_path):
+    asked = {"prompt": "Lights.", "input_reference": DATA_URL, "timeline": json.loads(SHORT), "seed": 5}
+    video = made(server, server.client.post("/v1/videos", json=asked))["id"]
+    (tmp_path / "t.json").write_bytes(server.client.get(f"/v1/videos/{video}/timeline").content)
+    assert cli("generate", "t.json", *ON_MINI).code == 0
+    ours, theirs = (
+        server.client.get(f"/v1/videos/{video}/record").json(),
+        json.loads((tmp_path / "generated.run.json").read_text()),
+    )
+    assert ours["result"]["pictures_sha256"] == theirs["result"]["pictures_sha256"]
+    example = EXAMPLES / "long.json"
+    assert server.client.post("/v1/plan", content=example.read_bytes()).json() == cli("plan", example, "--json").json
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Authorization": ""}, 401),
+        ({"Authorization": f"Bearer {TOKEN}x"}, 401),
+        ({"Host": "elsewhere.example"}, 403),
+        ({"Host": "10.1.2.3"}, 403),
+        ({"Origin": "http://elsewhere.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Host": "localhost:9000", "Origin": "http://localhost:9000"}, 200),
+    ],
+)
+def test_only_its_own_users_and_pages_are_answered(server, headers, status):
+    assert server.client.get("/v1/videos", headers=headers).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("fields", "words", "param"),
+    [
+        ({"input_reference": str(IMAGE)}, "opens no path", "input_reference"),
+        ({"input_reference": {"image_url": "http://127.0.0.1/a.png"}}, "opens no path", "input_reference"),
+        ({"timeline": {"preset": "back", "first_frame": str(IMAGE)}}, "opens no path", "timeline"),
+        ({"timeline": str(EXAMPLES / "preset.json")}, "not valid JSON", "timeline"),
+        ({"input_reference": "data:image/png;base64,AAAA"}, "is not an image", "input_reference"),
+        ({"input_reference": None}, "is missing", "input_reference"),
+        ({"prompt": " "}, "is empty", "prompt"),
+        ({"prompt": "\ud800"}, "unicode", "prompt"),
+        ({"size": "100x100"}, "multiple of 32", "size"),
+        ({"seconds": 3000}, "limited to 300 s", "timeline"),
+        ({"size": "1920x1088", "timeline": {"preset": "back", "steps": 500}}, "as much work as", "timeline"),
+        ({"timeline": {"clauses": ["a"] * 7}}, "too short", None),
+        ({"sedd": 1}, "unknown field", None),
+    ],
+)
+def test_bad_input_is_refused_before_it_is_queued(server, fields, words, param):
+    while not server.client.get("/health").is_success:
+        time.sleep(0.05)
+    before = sorted(server.out.glob(".server/video_*"))
+    answer = server.client.post(
+        "/v1/videos", content=json.dumps({"prompt": "A.", "input_reference": DATA_URL} | fields)
+    )
+    error = answer.json()["error"]
+    assert (answer.status_code, error["param"]) == (400, param) and words in error["message"]
+    assert sorted(server.out.glob(".server/video_*")) == before
+
+
+def test_a_large_upload_is_refused_by_its_header_or_as_it_arrives(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        head = (
+            f"POST /v1/videos HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {10**10}"
+        )
+        connection.sendall(f"{head}\r\n\r\n".encode())
+        assert b" 413 " in connection.recv(100)
+    assert server.client.post("/v1/plan", content=iter([bytes(2**20)] * 33)).status_code == 413
+
+
+def test_a_failed_job_and_a_cancelled_one_hold_up_no_other(server):
+    endless = server.create(seconds=290).json()["id"]
+    failing = server.create(timeline=json.dumps(json.loads(SHORT) | {"cfg_scale": 1e39})).json()
+    last = server.create(timeline=SHORT, seed=9)
+    assert last.json()["jobs_ahead"] == 2 and server.wait_for(endless, passes_done=1)["seconds_left"] > 0
+    assert server.client.get(f"/v1/videos/{endless}/content").status_code == 409
+    assert all(server.client.get(f"/v1/videos/{endless}/{part}").is_success for part in ("passes/0", "sketch"))
+    assert server.client.delete(f"/v1/videos/{endless}").json()["deleted"]
+    made(server, last)
+    assert "not finite" in server.wait_for(failing["id"])["error"]["message"]
+    assert not list(server.out.rglob(f"*{endless}*"))
+
+
+def test_jobs_go_on_from_their_last_pass_when_the_worker_or_the_server_is_killed(server):
+    long = server.create(timeline=json.dumps(segments((0, 25, "K"), steps=3)), size="64x32", seed=77)
+    waiting = server.create(timeline=SHORT, seed=78)
+    server.wait_for(long.json()["id"], passes_done=1)
+    server.workers[0].kill()
+    server.wait_for(long.json()["id"], passes_done=3)
+    [worker] = server.workers
+    server.process.kill()
+    server.process.wait()
+    server.start()
+    record = server.client.get(f"/v1/videos/{made(server, long)['id']}/record").json()
+    assert [it["reused"] for it in record["result"]["passes"]][:3] == [True] * 3
+    assert made(server, waiting) and is_gone(worker.pid)
+
+
+def test_the_queue_gives_up_on_what_keeps_killing_the_worker_and_has_a_limit(tmp_path, monkeypatch):
+    queue = Queue(tmp_path)
+    monkeypatch.setattr(limits, "WAITING_JOBS", 2)
+    for name in ("video_a", "video_b", "video_c"):
+        queue.folder(name).mkdir()
+    queue.add("video_a", {}), queue.add("video_b", {})
+    with pytest.raises(QueueFull):
+        queue.add("video_c", {})
+    for has_died in (True, False, False, True, True):
+        assert queue.take_next().id == "video_a"
+        queue.take_back(has_died)
+    assert queue.get("video_a").error["code"] == "worker_died" and queue.take_next().id == "video_b"
+    queue.tidy()
+    assert not queue.folder("video_c").exists() and queue.folder("video_b").exists()
+    sqlite3.connect(tmp_path / ".server/queue.sqlite").execute("PRAGMA user_version = 2")
+    with pytest.raises(h3run.InputError, match="a later h3run's"):
+        Queue(tmp_path)
+
+
+def test_a_folder_or_a_port_that_is_taken_is_named(server, cli):
+    assert "another server is using" in cli("serve", *ON_MINI, "--out", server.out, "--port", 0).err
+    assert "Choose another --port" in cli("serve", *ON_MINI, "--port", server.port).err
+
+
+@pytest.mark.parametrize("name", ["quickstart", "frames", "slots", "preset", "long", "segments"])
+def test_an_opened_timeline_has_bars_that_say_the_same(server, name):
+    opened = server.client.post("/v1/studio/timeline", content=(EXAMPLES / f"{name}.json").read_bytes()).json()
+    bars = [(bar["start"], bar["end"], bar["key"]) for bar in opened["bars"]]
+    told = h3run.plan(EXAMPLES / f"{name}.json").frame_keys()
+    again = h3run.plan(segments(*bars)).frame_keys()
+    assert opened["notes"] == [] and again[: len(told)] + [""] * (len(told) - len(again)) == told
+
+
+@pytest.fixture
+def page(server):
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        opened, errors, requests = browser.new_page(), [], []
+        opened.on("pageerror", lambda error: errors.append(error))
+        opened.on("request", lambda request: requests.append(request.url))
+        opened.goto(server.address)
+        opened.wait_for_selector("#stage img")
+        yield opened
+        assert not errors and all(url.removeprefix("blob:").startswith("http://127.0.0.1") for url in requests)
+        browser.close()
+
+
+def chosen(page):
+    return page.locator('#takes [aria-current="true"]').get_attribute("data-id")
+
+
+@needs_chromium
+def test_played_keys_become_a_video_and_a_retake_keeps_its_start(server, page):
+    from playwright.sync_api import expect
+
+    expect(page.locator("#notice")).to_contain_text("not H3-World")
+    assert TOKEN not in page.url
+    page.keyboard.press("r")
+    page.keyboard.down("ArrowLeft")
+    page.wait_for_timeout(4600)
+    page.evaluate("dispatchEvent(new Event('blur'))")  # and its key-up never comes
+    page.keyboard.down("KeyK")
+    expect(page.locator("#recording")).to_be_hidden()
+    page.keyboard.up("KeyK")
+    expect(page.locator("#clauses span").last).to_have_text("the man stands still, camera tilts up")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#take-verdict")).to_have_text("It follows the keys")
+    first = chosen(page)
+    stretches = [it for it in h3run.evaluate(server.out / f"{first}.mp4").stretches if it.verdict == "pass"]
+    assert [it.clause.partition("camera ")[2] for it in stretches] == ["pans left slowly", "tilts up"]
+
+    page.fill("#scrub", "47")
+    page.click("#retake")
+    page.click("#presets >> text=tilt-down")
+    page.fill("#prompt", HOSTILE)
+    page.click("#generate")
+    expect(page.locator(f'li:has(> [data-id="{first}"]) li .take')).to_contain_text("cut at 2.00 s")
+    assert page.text_content("#take-prompt") == HOSTILE and page.evaluate("window.hacked") is None
+    retake = frames_of(server, chosen(page))
+    assert len(retake) == 124 and (retake[:48] == frames_of(server, first)[:48]).all()
+    with page.expect_download() as saving:
+        page.click("text=↓ Video")
+    assert saving.value.path().read_bytes() == (server.out / f"{chosen(page)}.mp4").read_bytes()
+
+
+@needs_chromium
+def test_bars_are_edited_by_pointer_and_keyboard_and_a_reload_keeps_them(page):
+    from playwright.sync_api import expect
+
+    lane = page.locator('.lane[data-key="W"]').bounding_box()
+
+    def drag(start, end):
+        page.mouse.move(lane["x"] + lane["width"] * start * 24 / 124, lane["y"] + 8)
+        page.mouse.down()
+        page.mouse.move(lane["x"] + lane["width"] * end * 24 / 124, lane["y"] + 8, steps=3)
+        page.mouse.up()
+
+    def bars():
+        return [bar.get_attribute("title") for bar in page.locator("button.bar").all()]
+
+    drag(1, 2)
+    drag(1.5, 2)
+    drag(2.49, 2.99)
+    assert bars() == ["walks forward, 1.50 to 3.00 s"]
+    for key in ["ArrowDown"] * 2 + ["ArrowRight"] * 8 + ["Enter"] + ["Shift+ArrowRight"] * 6:
+        page.keyboard.press(key)
+    both = ["walks forward, 1.50 to 3.00 s", "walks backward, 2.00 to 3.25 s"]
+    expect(page.locator("#remark-list .fail")).to_contain_text("W and S cancel")
+    page.keyboard.press("Delete")
+    page.fill("#prompt", "Unsent.")
+    page.set_input_files("#picture-file", EXAMPLES.parent / "tests/fixtures/cases/wide.png")
+    expect(page.locator("#picture-notes")).to_contain_text("the crop removes")
+
+    page.reload()
+    expect(page.locator("#picture-notes")).to_contain_text("the crop removes")
+    page.click("#undo")
+    assert bars() == both and page.input_value("#prompt") == "Unsent."
+    page.fill("#width", "100")
+    expect(page.locator("#shot .error:visible")).to_contain_text("100 is not a multiple of 32")
+    page.set_input_files("#timeline-file", EXAMPLES / "long.json")
+    expect(page.locator("#cost")).to_contain_text("3 passes")
