@@ -77,12 +77,13 @@ def leave_broken_group(cause: str) -> NoReturn:
 
 def _end_with_the_others(launcher: int) -> None:
     """A process that waits for another's card sees no signal and no error."""
-    while not (_dismissed.is_set() and MEETING_FOLDER not in os.environ):
-        if is_gone(launcher) or (not _dismissed.is_set() and Processes.launched().has_lost_a_peer()):
+    while not is_gone(launcher):
+        if not _dismissed.is_set() and Processes.launched().has_lost_a_peer():
             time.sleep(_SECONDS_TO_UNWIND)
-            if is_gone(launcher) or not _dismissed.is_set():
-                os._exit(_BROKEN)
+            if not _dismissed.is_set():
+                break
         time.sleep(0.2)
+    os._exit(_BROKEN)
 
 
 def _launch(count: int) -> int:

@@ -27,4 +27,4 @@ class Criteria(Document):
     transition_frames: int = Field(6, ge=0)
     """Frames that are not judged: at the start, on each side of a switch, and half as many at the end."""
     window_frames: int = Field(6, ge=1)
-    """The least that can be judged. So many frames at each end must be right, and twice as many anywhere."""
+    """The least that can be judged. So many frames beside a transition must be right, and twice as many anywhere."""

@@ -57,16 +57,18 @@ def least_stray(axis: int, criteria: Criteria) -> float:
 
 
 def findings(
-    keys: KeyState, speeds: Floats, is_flat: NDArray[np.bool_], first: int, criteria: Criteria
+    keys: KeyState, speeds: Floats, is_flat: NDArray[np.bool_], first: int, is_last: bool, criteria: Criteria
 ) -> list[Finding]:
-    """`speeds` are those of the frames from `first` on, as `Measured.camera` has them."""
+    """`speeds` are those of the frames from `first` on, as `Measured.camera` has them. `is_last` of the video."""
     is_seen = np.isfinite(speeds[:, 0])
     actions = [words for key, words in (PANS | TILTS | MOTIONS).items() if key in keys] or ["holds steady"]
     unseen = f"the scene has too little texture to follow in {1 - is_seen.mean():.0%} of the frames"
     if is_seen.mean() < _LEAST_SEEN_TO_FAIL or is_seen.sum() < criteria.window_frames:
         return [Finding(action=action, verdict="undecidable", reason=unseen) for action in actions]
     comparison = _Comparison(keys, speeds[is_seen], is_flat[is_seen], first + np.flatnonzero(is_seen), criteria)
-    found = list(comparison.findings())
+    # Before a switch, the last few frames show whether it came early. Otherwise more of them tell more surely.
+    window = criteria.window_frames
+    found = list(comparison.findings(min(max(window, len(speeds) // 4), 2 * window) if is_last else window))
     if is_seen.mean() < _LEAST_SEEN_TO_PASS:
         doubt = {"verdict": "undecidable", "reason": unseen}
         return [it.model_copy(update=doubt) if it.verdict == "pass" else it for it in found]
@@ -88,12 +90,12 @@ class _Comparison:
         self._orbit = min(orbit, 0), max(orbit, 0)
         self._means = self._without_orbit(self._speeds.mean(0))
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, last_frames: int) -> Iterator[Finding]:
         if not self._keys:
             yield self._steady()
             return
         for axis in np.flatnonzero(self._asked).tolist():
-            verdict, reason = self._happens(axis)
+            verdict, reason = self._happens(axis, last_frames)
             if self._is_flat and axis in (PAN, LEFT):
                 reason += f". {_FLAT_NOTE}"
             action = (PANS | TILTS | MOTIONS)[_KEYS[axis][int(self._asked[axis] < 0)]]
@@ -110,7 +112,7 @@ class _Comparison:
         reason = f"{self._when(at)} the camera {in_words(axis, means[at, axis], self._is_flat)}"
         return Finding(action="holds steady", verdict="fail", reason=reason)
 
-    def _happens(self, axis: int) -> tuple[Verdict, str]:
+    def _happens(self, axis: int, last_frames: int) -> tuple[Verdict, str]:
         criteria, sign, mean = self._criteria, self._asked[axis], self._speeds[:, axis].mean()
         least = _in_camera_units(axis, criteria.least_turn if axis < LEFT else criteria.least_movement)
         others = np.abs(np.delete(self._means, axis))
@@ -122,12 +124,12 @@ class _Comparison:
                 return "undecidable", "the camera's orbit, which comes with a pan, could hide it"
             if sign * self._means[axis] <= -needed:
                 return "fail", f"the camera {in_words(axis, mean)} instead"
-            return "fail", f"the camera hardly does: it {in_words(axis, mean)}"
+            return "fail", "the camera does not, or too little to count"
 
         along, window = sign * self._speeds[:, axis], criteria.window_frames
         pace = max(least, _LEAST_PACE * float(np.median(_rolling(along, 2 * window))))
         slowest = int(_rolling(along, 2 * window).argmin())
-        for at, length in ((0, window), (slowest, 2 * window), (len(along) - window, window)):
+        for at, length in ((0, window), (slowest, 2 * window), (max(len(along) - last_frames, 0), last_frames)):
             if (speed := along[at : at + length].mean()) < pace:
                 seen = f"goes the other way: it {in_words(axis, sign * speed)}" if speed <= -pace else "does not"
                 return "fail", f"{self._when(at)} the camera {seen}"

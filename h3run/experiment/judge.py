@@ -123,7 +123,9 @@ def _stretch(asked: Asked, measured: Measured, speeds: Floats, cuts: list[int], 
     elif not is_long_enough:
         found = [Finding(action=clause, verdict="undecidable", reason="too short to judge")]
     else:
-        found = findings(keys_by_clause()[clause], speeds, is_flat, judged.start, criteria)
+        found = findings(
+            keys_by_clause()[clause], speeds, is_flat, judged.start, frames.stop == len(measured.flow), criteria
+        )
     if own_cuts := [f"{cut / FPS:.2f}" for cut in cuts if cut in frames]:
         found.append(Finding(action="no cut", verdict="fail", reason=f"a hard cut at {', '.join(own_cuts[:5])} s"))
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import numpy as np
+
 from h3run.experiment.evaluate import Evaluation
 from h3run.experiment.pages import slots_for_page, write_page
 from h3run.experiment.results import Results, RunResult, Summary
@@ -76,7 +78,7 @@ def _for_cards(folder: Path, runs: Sequence[RunResult], plans: Mapping[str, Plan
         "embedded": embedded,
         "video_url": video_url,
         "record_text": lambda name: _record_text(folder / name),
-        "motion_scale": max([_LEAST_MOTION_SCALE, *speeds]),
+        "motion_scale": max(_LEAST_MOTION_SCALE, float(np.percentile(speeds or [0], 98))),
         "error_scale": max([1.0, *(error for run in runs if run.difference for error in run.difference.slot_error)]),
     }
 
