@@ -14,6 +14,7 @@ from videos import sound_of, write_foreign
 import h3run
 from h3run.model.vaes import Vaes
 from h3run.record.frames import read_frames
+from h3run.runner.take import cut_video
 
 RATE = 32000
 
@@ -68,6 +69,13 @@ def test_the_new_frames_follow_the_last_kept_one_without_repeating_it(runner, pa
     assert np.round(frames_of(take.video)[12:].mean((1, 2, 3)) / 10).tolist() == list(range(1, 22))
     start = Image.open(take.video.with_suffix(".first-frame.png"))
     assert np.abs(np.asarray(start, float).mean((0, 1)) - frames_of(parent.video)[11].mean((0, 1))).max() < 2
+
+
+def test_a_cut_finds_its_frame_on_either_side_of_a_join(runner, tmp_path):
+    video = runner.generate(small(**segments((0, 6, "W")), steps=1), tmp_path).video
+    frames = frames_of(video)
+    for kept in (1, 2, 3, 124, 125, 126, 144):
+        assert (cut_video(video, kept / 24).last_frame.pixels() == frames[kept - 1]).all()
 
 
 def test_twenty_retakes_lose_no_more_than_one_and_never_click(runner, tones, tmp_path):

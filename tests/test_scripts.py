@@ -8,7 +8,7 @@ import torch
 from support import TINY, small
 
 import h3run
-from benchmarks import chain, full_size, gpu, loading, mini, plan
+from benchmarks import chain, evaluate, full_size, gpu, loading, manifest, mini, plan
 from training import __main__ as training
 from training import examples, transformer
 
@@ -31,6 +31,8 @@ def test_the_cpu_benchmarks_run(capsys, tmp_path):
     chain.main([1], ["slots"])
     mini.count_reversals("mini", "exact", trials=1)
     mini.measure_held("mini", "W", views=1)
+    manifest.main([3])
+    evaluate.main(str(ROOT / "tests/fixtures/format-1/chained.mp4"), "1")
     printed = capsys.readouterr().out
     for words in (
         "INT8, 0.0 GB from the disk",
@@ -38,7 +40,9 @@ def test_the_cpu_benchmarks_run(capsys, tmp_path):
         "1 passes",
         "Python, slots.json",
         "{'pass': 1}",
-        "1 views: 1 pass",
+        "W     held, 1 views",
+        "3 lines: the first run starts",
+        "1 s of video:",
     ):
         assert words in printed
 

@@ -74,7 +74,7 @@ def evaluate_with_plan(
     video: Path, timeline: TimelineSource | None, criteria: Criteria, progress: Progress
 ) -> tuple[Evaluation, Plan]:
     record, is_proven = own_record(video)
-    _, frames = last_frame_before(video, None)
+    frames = record.plan.num_frames if record else last_frame_before(video, None)[1]
     if timeline is not None:
         planned = _plan_for(timeline, frames, record)
     elif record:

@@ -79,6 +79,18 @@ def first_shown(video: Path) -> Shown:
     return first
 
 
+def own_frame(video: Path, number: int) -> Shown:
+    """Of a video that h3run made, whose frames keep time. It decodes only from the key frame before."""
+    with opened(video) as file:
+        stream = file.streams.video[0]
+        start = stream.start_time or 0
+        file.seek(start + int(number / stream.time_base / FPS), stream=stream)
+        for frame in file.decode(stream):
+            if round((frame.pts - start) * stream.time_base * FPS) == number:
+                return Shown(number / FPS, (number + 1) / FPS, frame, 1)
+    raise InputError(f"{video} has no frame {number}")
+
+
 def at_our_rate(video: Path) -> Iterator[Shown]:
     """What is showing at each 24th of a second."""
     due = 0

@@ -11,7 +11,7 @@ from h3run import limits
 from h3run.errors import InputError
 from h3run.files import file_sha256
 from h3run.loader.lora_choices import TURBO
-from h3run.record.frames import Shown
+from h3run.record.frames import Shown, own_frame
 from h3run.record.kept import Kept, can_be_copied, last_frame_before
 from h3run.record.record import Parent, Record
 from h3run.record.verify import own_record
@@ -42,7 +42,11 @@ def cut_video(video: str | Path, at: float | None) -> Cut:
         raise InputError(f"`at` must be from 0 to the video's length in seconds, not {at}")
     record, _ = own_record(video)
     sha256, asked = file_sha256(video), None if at is None else max(1, grid.frame_from(at))
-    last, frames = last_frame_before(video, asked)
+    if record:
+        frames = min(asked or record.plan.num_frames, record.plan.num_frames)
+        last = own_frame(video, frames - 1)
+    else:
+        last, frames = last_frame_before(video, asked)
     if asked and frames < asked:
         raise InputError(f"`at` is {at:g} s, but {video} ends at {frames / grid.FPS:.2f} s")
     unknown = Parent(video_sha256=sha256, frames=frames, slots=[], passes=[])
