@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoTokenizer
 
 import h3run
+from h3run.group import Rehearsal
 from h3run.loader.folder import Configs, needed_files
 from h3run.loader.pin import load_pin
 from h3run.machine.outlook import full_size_footprint
@@ -139,6 +140,29 @@ def test_weights_and_a_step_take_no_more_than_the_loader_expects(full_size, load
     assert [(part.shape, part.dtype) for part in velocity] == [(part.shape, torch.float32) for part in noise]
     assert 2 * GIB < step.peak < LAYOUT.rows * footprint.working_per_row
     assert sum(sizes) + footprint.others + full_size[2].decoder + step.peak < 46 * GIB
+
+
+@pytest.mark.parametrize("loaded", ["exact"], indirect=True)
+@pytest.mark.parametrize(("processes", "gigabytes_a_step"), [(2, 11.4), (8, 5.0)])
+def test_a_share_of_a_step_fits_its_estimate_beside_the_text_encoder(loaded, monkeypatch, processes, gigabytes_a_step):
+    transformer, blocks, group = (
+        loaded[0].transformer.module,
+        list(loaded[0].transformer.blocks),
+        Rehearsal(0, processes),
+    )
+    monkeypatch.setattr(Hardware, "product_for", lambda *_: None)
+    footprint = full_size_footprint(False, Hardware(torch.device("cuda"), "bf16", group), load_profile("exact"))
+    placements = [choose_placement(footprint, CLIP, Memory(gib * GIB, 60 * GIB), range(51)) for gib in (77, 44)]
+    assert [placement.keeps_text_encoder for placement in placements] == [True, False]
+
+    texts = [empty(416, 5120, dtype=torch.bfloat16), *[empty(8, 5120, dtype=torch.bfloat16)] * 37]
+    noise = Latents(empty(1, 24, 37, 30, 52), empty(2, 32, 207))
+    tables, times = empty(1, 4, 6 * 5376, dtype=torch.bfloat16), embed_times(transformer, empty(1, 3))[0]
+    with Allocations() as step:
+        branch = Branch(transformer, LAYOUT, texts, empty(1, 24, 1, 30, 52), load_patch().rules, group=group)
+        branch.velocity(noise, blocks[:1], tables, times)
+    assert step.peak < LAYOUT.rows * footprint.working_per_row
+    assert 50 * group.exchanged_bytes / 1e9 == pytest.approx(gigabytes_a_step, abs=0.05)
 
 
 @pytest.mark.parametrize("loaded", ["exact"], indirect=True)

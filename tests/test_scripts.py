@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import TINY, small
+from support import ROOT, TINY, small
 
 import h3run
 from benchmarks import chain, evaluate, full_size, gpu, loading, manifest, mini, plan
@@ -40,7 +40,7 @@ def test_the_cpu_benchmarks_run(capsys, tmp_path):
         "1 passes",
         "Python, slots.json",
         "{'pass': 1}",
-        "W     held, 1 views",
+        "1 views: 1 pass",
         "3 lines: the first run starts",
         "1 s of video:",
     ):

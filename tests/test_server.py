@@ -127,6 +127,7 @@ def test_only_its_own_users_and_pages_are_answered(server, headers, status):
         ({"seconds": 3000}, "limited to 300 s", "timeline"),
         ({"size": "1920x1088", "timeline": {"preset": "back", "steps": 500}}, "as much work as", "timeline"),
         ({"timeline": {"clauses": ["a"] * 7}}, "too short", None),
+        ({"timeline": {"frames": [None] * 600_000}}, "limit of 1 MiB", None),
         ({"sedd": 1}, "unknown field", None),
     ],
 )

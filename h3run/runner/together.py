@@ -11,7 +11,7 @@ import torch
 
 from h3run.errors import Cancelled, GroupBroken, H3RunError, InputError
 from h3run.group import ALONE, Group
-from h3run.model.hardware import choose_device
+from h3run.model.hardware import TORCH_LOCK, choose_device
 from h3run.model.model import Description, Model
 from h3run.model.processes import Processes
 from h3run.progress import Progress, silent
@@ -47,11 +47,9 @@ def together(work: Callable[..., Result], model: Model, **arguments: Any) -> Res
 
     def lead() -> Result:
         group.from_lead(order)
-        if description:
-            _require_alike(model)
-        return _in_step(work, model, arguments)
+        return _obey(order, model, arguments)
 
-    with model.hardware.running():
+    with TORCH_LOCK:  # threads' orders must not mix
         return _failing_together(order.number, lead)
 
 
@@ -59,16 +57,14 @@ def follow() -> None:
     """Until the lead dismisses its group."""
     group, models = Processes.launched().group(), dict[int, Model]()
 
-    def obey(order: _Order) -> None:
+    def carry_out(order: _Order) -> None:
         if order.description:
-            models[order.model_number] = model = Model(_on_own_device(order.description, group))
-            _require_alike(model)
-        with models[order.model_number].hardware.running():
-            _in_step(order.work, models[order.model_number], order.arguments)
+            models[order.model_number] = Model(_on_own_device(order.description, group))
+        _obey(order, models[order.model_number], order.arguments)
 
     while order := _failing_together(-1, partial(group.from_lead, None)):
         try:
-            _failing_together(order.number, partial(obey, order))
+            _failing_together(order.number, partial(carry_out, order))
         except (H3RunError, Cancelled, torch.OutOfMemoryError):
             continue  # the lead has the same failure, and says what comes next
 
@@ -86,10 +82,13 @@ def _failing_together(number: int, work: Callable[[], Result]) -> Result:
         raise GroupBroken("" if is_an_echo else explain_failure(error)) from error
 
 
-def _in_step(work: Callable[..., Result], model: Model, arguments: dict[str, Any]) -> Result:
-    if "progress" not in arguments:
-        return work(model, **arguments)
-    return work(model, **arguments | {"progress": _stopping_together(arguments["progress"], model.hardware.group)})
+def _obey(order: _Order, model: Model, arguments: dict[str, Any]) -> Any:
+    if "progress" in arguments:
+        arguments = arguments | {"progress": _stopping_together(arguments["progress"], model.hardware.group)}
+    with model.hardware.running():
+        if order.description:
+            _meet(model)
+        return order.work(model, **arguments)
 
 
 def _stopping_together(progress: Progress, group: Group) -> Progress:
@@ -113,7 +112,11 @@ def _on_own_device(description: Description, group: Group) -> Description:
     return replace(description, hardware=replace(description.hardware, device=device, group=group))
 
 
-def _require_alike(model: Model) -> None:
-    own = model.kernels.names(), model.hardware.name
-    if other := next((it for it in model.hardware.group.from_each(own) if it != own), None):
+def _meet(model: Model) -> None:
+    group, own = model.hardware.group, (model.kernels.names(), model.hardware.name)
+    if other := next((it for it in group.from_each(own) if it != own), None):
         raise InputError(f"`gpus` needs cards of one kind, and here are a {own[1]} and a {other[1]}")
+    # Now, so that a link that does not work shows before loading, and NCCL's buffers count as taken in the placement.
+    one_each = [1] * group.size
+    group.spread(group.exchange(torch.zeros(group.size, device=model.hardware.device), one_each, one_each), 0)
+    model.hardware.synchronize()

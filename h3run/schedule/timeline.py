@@ -19,6 +19,7 @@ Level = Literal["preset", "segments", "frames", "slots", "clauses"]
 Unit = Literal["seconds", "frames", "slots"]
 Pooling = Literal["snap", "max"]
 LEVELS: tuple[Level, ...] = get_args(Level)
+DATA_URL = re.compile(r"(?i)data:[^,]{0,200};base64,")
 
 
 def _canonical_keys(written: Any) -> str:
@@ -87,7 +88,7 @@ class ImageFile(bytes):
 
 
 def _path_or_picture(given: Any) -> Path | Picture:
-    if isinstance(given, str) and (header := re.match(r"(?i)data:[^,]{0,200};base64,", given)):
+    if isinstance(given, str) and (header := DATA_URL.match(given)):
         try:
             return ImageFile(base64.b64decode(given[header.end() :]))
         except ValueError:

@@ -11,28 +11,31 @@ from pydantic import BeforeValidator, PlainValidator
 from h3run import limits
 from h3run.documents import Document, errors_in, lower_names, parse_json
 from h3run.errors import InputError
-from h3run.schedule.timeline import ImageFile, Prompt, Seed, Time
+from h3run.schedule.timeline import DATA_URL, ImageFile, Prompt, Seed, Time
 
 _MOST_FORM_FIELDS = 20
+_TOO_LARGE = f"the timeline is larger than the limit of {limits.TIMELINE_BYTES // 2**20} MiB"
 
 
-def as_text(content: bytes) -> str:
+def parsed(content: str | bytes) -> Any:
+    """JSON. An image may make it large, but millions of values would take seconds to read."""
     try:
-        return content.decode(json.detect_encoding(content))
+        text = content if isinstance(content, str) else content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
         raise InputError("this is not UTF-8 text") from None
+    if text.count(",") > limits.TIMELINE_BYTES // 2:
+        raise InputError(_TOO_LARGE)
+    return parse_json(text)
 
 
 def timeline_fields(given: object) -> dict[str, Any]:
     """From JSON text, or from what that gave."""
-    fields = (
-        parse_json(as_text(given) if isinstance(given, bytes) else given) if isinstance(given, str | bytes) else given
-    )
+    fields = parsed(given) if isinstance(given, str | bytes) else given
     if not isinstance(fields, dict):
         raise InputError('a timeline is a JSON object, such as {"preset": "forward"}')
     fields = lower_names(fields)
     if len(json.dumps(fields | {"first_frame": None})) > limits.TIMELINE_BYTES:
-        raise InputError(f"the timeline is larger than the limit of {limits.TIMELINE_BYTES // 2**20} MiB")
+        raise InputError(_TOO_LARGE)
     return fields
 
 
@@ -40,7 +43,7 @@ def _image(given: object) -> ImageFile | str:
     given = given.get("image_url") if isinstance(given, dict) else given
     if isinstance(given, bytes):
         return ImageFile(given)
-    if isinstance(given, str) and re.match(r"(?i)data:[^,]{0,200};base64,", given):
+    if isinstance(given, str) and DATA_URL.match(given):
         return given
     raise InputError("send the image itself, as a file or a base64 data: URL. The server opens no path and no address")
 
@@ -83,7 +86,7 @@ class ShotOrder(_Order):
 def _reference(given: object) -> object:
     if isinstance(given, bytes):
         raise InputError('should be {"id": …} of one of this server\'s videos, not a file')
-    given = parse_json(given) if isinstance(given, str) and given.startswith("{") else given
+    given = parsed(given) if isinstance(given, str) and given.startswith("{") else given
     return given.get("id") if isinstance(given, dict) else given
 
 

@@ -6,11 +6,11 @@ from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.responses import FileResponse, JSONResponse, Response
 
-from h3run.documents import Model, parse_json, validate
+from h3run.documents import Model, validate
 from h3run.server.admission import admit_shot, admit_take
 from h3run.server.answers import apart, completed_entry, entry_of, small_file
 from h3run.server.job_folder import JobFolder
-from h3run.server.orders import ShotOrder, TakeOrder, as_text, read_fields
+from h3run.server.orders import ShotOrder, TakeOrder, parsed, read_fields
 from h3run.server.queue import Entry, Queue
 from h3run.server.served import Served
 
@@ -87,4 +87,4 @@ def videos_api(queue: Queue, served: Served) -> APIRouter:
 
 
 def _order(kind: type[Model], given: dict[str, Any] | bytes) -> Model:
-    return validate(kind, parse_json(as_text(given)) if isinstance(given, bytes) else given)
+    return validate(kind, parsed(given) if isinstance(given, bytes) else given)
