@@ -143,6 +143,9 @@ def _describe(mistake: Any) -> str:
     message = mistake["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if mistake["type"] == "missing":
         message = "is missing"
+    elif mistake["type"] in ("int_parsing", "float_parsing"):
+        kind = "a whole number" if mistake["type"] == "int_parsing" else "a number"
+        message = f"should be {kind}, not {mistake['input']!r:.60}"
     elif mistake["type"] == "model_type":
         message = "should be an object with named fields"
     elif mistake["type"] != "value_error" and not isinstance(mistake["input"], list | dict):

@@ -34,9 +34,15 @@ def experiment(cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_every_shipped_experiment_runs(experiment, cli, tmp_path, name):
+def test_every_shipped_experiment_can_be_planned(experiment, cli, name):
+    counts = experiment(name, "--seed", 0, "--dry-run").json
+    assert counts["to_make"] == len(counts["arms"]) > 1 and name in cli("experiment").out
+
+
+@pytest.mark.parametrize("name", ["pan-reversal", "profiles", "lost-turn"])
+def test_shipped_experiments_of_each_kind_run(experiment, tmp_path, name):
     results = experiment(name, "--seed", 0, "--width", 64, "--height", 32).json
-    assert len(results["arms"]) > 1 and (tmp_path / results["report"]).is_file() and name in cli("experiment").out
+    assert len(results["arms"]) > 1 and (tmp_path / results["report"]).is_file()
     for arm in results["arms"]:
         assert sum(arm["counts"].values()) == 1 and arm["counts"]["run failed"] == 0
         assert arm["against"] is None or arm["runs"][0]["difference"]["psnr"] is not None

@@ -118,7 +118,7 @@ export function allowEditing() {
   const tracks = byId("tracks");
   tracks.onpointerdown = press;
   tracks.onkeydown = (event) => {
-    if (!(event.ctrlKey || event.metaKey || event.altKey) && type(event)) event.preventDefault();
+    if (!(state.chosen || event.ctrlKey || event.metaKey || event.altKey) && type(event)) event.preventDefault();
   };
   tracks.oncontextmenu = (event) => {
     if (!event.target.dataset.index) return;

@@ -13,7 +13,13 @@ export async function openTimeline(file) {
   const inside = String(image).match(/^data:([^;,]*)[^,]*;base64,(.*)/is);
   // While a take is being drafted, a file with no image of its own gives that take its keys.
   const parent = inside ? null : state.draft.parent;
-  replaceDraft({ bars: tidied(bars, seconds), seconds, parent, ...settings });
+  replaceDraft({
+    bars: tidied(bars, seconds),
+    seconds,
+    parent,
+    ...settings,
+    ...(parent && { width: null, height: null }),
+  });
   if (inside) await choosePicture(blobOf(inside[2], inside[1]));
   else if (image && !parent)
     notes.push(`This timeline starts from ${image}. A page cannot open that itself: drop it here.`);

@@ -35,20 +35,28 @@ function shownLanes() {
   };
 }
 
-function ruler() {
+function rulerMarks() {
   const { fps } = state.studio;
-  const marks = Array.from({ length: Math.ceil(shownFrames() / fps) }, (_, second) =>
+  return Array.from({ length: Math.ceil(shownFrames() / fps) }, (_, second) =>
     element("span", { style: { left: percent(second * fps) } }, `${second} s`),
   );
-  return element("div", { className: "track ruler" }, ...marks);
 }
 
-function lane(key, fixedBars) {
+/** The elements stay as they are unless they would look otherwise, and the focus stays in any case. */
+function fill(container, children) {
+  const isSame = (child, index) => child.isEqualNode(container.children[index]);
+  if (children.length === container.children.length && children.every(isSame)) return;
+  const focused = container.querySelector(":focus");
+  container.replaceChildren(...children);
+  if (!focused) return;
+  (container.querySelector(`[data-index="${focused.dataset.index}"]`) ?? container).focus({ preventScroll: true });
+}
+
+function barsIn(key, fixedBars) {
   const own = state.chosen ? [] : shifted(state.draft.bars, keptFrames() / state.studio.fps);
-  const words = state.studio.keys[key];
   const editable = own.flatMap((bar, index) => {
     if (bar.key !== key) return [];
-    const title = `${words}, ${bar.start.toFixed(2)} to ${bar.end.toFixed(2)} s`;
+    const title = `${state.studio.keys[key]}, ${bar.start.toFixed(2)} to ${bar.end.toFixed(2)} s`;
     return element("button", {
       type: "button",
       className: "bar",
@@ -58,19 +66,7 @@ function lane(key, fixedBars) {
     });
   });
   const fixed = fixedBars.filter((bar) => bar.key === key);
-  const made = element(
-    "div",
-    {
-      className: `track lane ${CAMERA_KEYS.includes(key) ? "camera" : ""}`,
-      dataset: { key },
-      role: "group",
-      ariaLabel: words,
-    },
-    ...fixed.map((bar) => element("div", { className: "bar", style: across(framesOf(bar)) })),
-    ...editable,
-  );
-  if (!state.chosen) made.tabIndex = 0;
-  return made;
+  return [...fixed.map((bar) => element("div", { className: "bar", style: across(framesOf(bar)) })), ...editable];
 }
 
 function slotGrid(starts) {
@@ -89,12 +85,10 @@ function shortenable(words) {
   return [element("small", {}, start), rest];
 }
 
-function wordsTrack(id, items) {
-  const spans = items.map(({ frames, words, title = words, className = "" }) =>
+const spansOf = (items) =>
+  items.map(({ frames, words, title = words, className = "" }) =>
     element("span", { className, title, style: across(frames) }, ...(className === "slight" ? [] : shortenable(words))),
   );
-  return element("div", { id, className: "track words" }, ...spans);
-}
 
 function marks(losses) {
   if (!state.chosen) {
@@ -112,30 +106,27 @@ function marks(losses) {
 }
 
 function draw() {
-  const { fps, keys } = state.studio;
+  const { fps } = state.studio;
   const [tracks, lanes, cut] = [byId("tracks"), shownLanes(), keptFrames()];
-  const focused = tracks.contains(document.activeElement) ? document.activeElement.dataset : null;
   const end = cut + state.draft.seconds * fps;
   tracks.classList.toggle("editing", !state.chosen);
   tracks.classList.toggle("recording", state.isRecording);
   tracks.style.minWidth = `${(shownFrames() / fps) * LEAST_PIXELS_A_SECOND}px`;
-  tracks.replaceChildren(
-    ruler(),
-    ...Object.keys(keys).map((key) => lane(key, lanes.bars)),
-    wordsTrack("clauses", lanes.clauses),
-    wordsTrack("marks", marks(lanes.losses)),
+  for (const lane of tracks.querySelectorAll(".lane")) {
+    lane.tabIndex = state.chosen ? -1 : 0;
+    fill(lane, barsIn(lane.dataset.key, lanes.bars));
+  }
+  fill(byId("ruler"), rulerMarks());
+  fill(byId("clauses"), spansOf(lanes.clauses));
+  fill(byId("marks"), spansOf(marks(lanes.losses)));
+  fill(byId("overlays"), [
     slotGrid(lanes.slot_starts),
     ...lanes.joins.map((frame) => over("join", [frame, frame])),
     ...lanes.losses.filter((loss) => loss.is_lost_input).map(({ frames }) => over("lost", frames)),
     ...(cut ? [over("kept", [0, cut], "kept")] : []),
     ...(!state.chosen && shownFrames() - end > 1 ? [over("padding", [end, shownFrames()], "padding")] : []),
-    element("div", { id: "playhead", className: "over" }),
-  );
-  byId("lane-names").lastChild.textContent = state.chosen ? "the verdict" : "what is lost";
-  if (focused) {
-    const selector = focused.key ? `[data-key="${focused.key}"]` : `[data-index="${focused.index}"]`;
-    tracks.querySelector(selector)?.focus({ preventScroll: true });
-  }
+  ]);
+  byId("marks-name").textContent = state.chosen ? "the verdict" : "what is lost";
   placePlayhead();
 }
 
@@ -150,10 +141,13 @@ function followPlayhead() {
 }
 
 export function showLanes() {
-  const names = Object.entries(state.studio.keys).map(([key, words]) =>
-    element("div", { className: CAMERA_KEYS.includes(key) ? "camera" : "" }, element("kbd", {}, key), words),
-  );
-  byId("lane-names").append(element("div"), ...names, element("div", {}, "the model is told"), element("div"));
+  for (const [key, words] of Object.entries(state.studio.keys)) {
+    const hand = CAMERA_KEYS.includes(key) ? "camera" : "";
+    byId("clauses-name").before(element("div", { className: hand }, element("kbd", {}, key), words));
+    byId("clauses").before(
+      element("div", { className: `track lane ${hand}`, dataset: { key }, role: "group", ariaLabel: words }),
+    );
+  }
   watch(["draft", "plan", "chosen", "lanes", "verdicts", "isRecording"], draw);
   watch(["frame"], followPlayhead);
 }

@@ -47,14 +47,14 @@ export async function generate(seeds) {
 
 function showDraft() {
   const { draft, studio } = state;
-  const parent = takeNamed(draft.parent?.id);
-  const [width, height] = parent?.size.split("x") ?? [];
-  const usual = parent ? { ...parent, width, height } : { ...studio.defaults, cfg_scale: 1 };
+  const usual = { ...studio.defaults, cfg_scale: 1, ...takeNamed(draft.parent?.id) };
   for (const name of FIELDS) {
     if (byId(name).value !== String(draft[name] ?? "")) byId(name).value = draft[name] ?? "";
   }
   for (const name of ["steps", "cfg_scale", "width", "height"]) byId(name).placeholder = usual[name];
-  byId("width").disabled = byId("height").disabled = byId("from-picture").hidden = Boolean(draft.parent);
+  for (const part of [byId("width").parentElement, byId("height").parentElement, byId("from-picture")]) {
+    part.hidden = Boolean(draft.parent);
+  }
   byId("from-parent").hidden = !draft.parent;
   byId("shot-title").textContent = draft.parent ? "New take" : "New shot";
   if (draft.parent) {
@@ -94,7 +94,10 @@ export function showShot() {
     target.value = "";
   };
   watch(["draft", "takes"], showDraft);
-  watch(["draft", "picture"], () => forgive("sending"));
+  watch(["draft", "picture"], () => {
+    forgive("sending");
+    forgive("picture");
+  });
   watch(["plan"], showCost);
   watch(["picture"], showPicture);
   watch(["cropped"], () => {
