@@ -130,6 +130,14 @@ def test_a_video_of_any_length_is_judged_as_far_as_it_goes(tmp_path):
     assert h3run.evaluate(video, segments((0, 4, "J"), (4, 9, "W"))).verdict == "undecidable"
 
 
+def test_a_freeze_at_the_end_of_a_short_video_is_not_taken_for_the_padding(tmp_path):
+    frames = np.stack(list(read_frames(film(tmp_path, (128, 96), RIGHT, STILL, 18))))[:28]
+    assert verdicts(write_video(tmp_path / "short.mp4", frames), segments((0, 28, "J"), unit="frames")) == (
+        "fail",
+        ["fail"],
+    )
+
+
 def test_many_videos_get_one_table_and_one_page(cli, tmp_path):
     for name, move in (("left", RIGHT), ("<right>", -RIGHT)):
         film(tmp_path, (128, 96), move).rename(tmp_path / f"{name}.mp4")

@@ -57,8 +57,9 @@ def test_the_command_computes_what_upstream_computes(cli, tmp_path, name):
     assert (len(frames), frames[0].shape) == (record["plan"]["num_frames"], theirs["frames"].shape[1:])
     with av.open(str(tmp_path / "generated.mp4")) as file:
         video, audio = file.streams
-        assert (video.codec.name, video.format.name, video.guessed_rate) == ("h264", "yuv420p", 24)
-        assert (audio.codec.name, audio.rate, audio.channels) == ("aac", 32000, 2)
+        pictures, sound = video.codec_context, audio.codec_context
+        assert (pictures.name, pictures.format.name, video.guessed_rate) == ("h264", "yuv420p", 24)
+        assert (sound.name, sound.sample_rate, sound.channels) == ("aac", 32000, 2)
         assert abs(audio.duration - expected["audio_samples"]) <= 32
 
 

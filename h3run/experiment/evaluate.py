@@ -17,7 +17,7 @@ from h3run.record.kept import last_frame_before
 from h3run.record.record import Record
 from h3run.record.verify import own_record
 from h3run.schedule.explain import describe_lost_input
-from h3run.schedule.grid import FPS
+from h3run.schedule.grid import FPS, SLOT_FRAMES
 from h3run.schedule.plan import Plan
 from h3run.schedule.planner import plan
 from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_timeline
@@ -25,7 +25,6 @@ from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_time
 Suspect = Literal["input", "mechanism", "model"]
 Standing = Literal["cleared", "at fault", "not checked"]
 
-_SLOT_FRAMES = 4
 _PAUSE = 0.6  # of the movement around it
 
 
@@ -83,8 +82,6 @@ def evaluate_with_plan(
         raise InputError(f"{video} has no record that matches it: say what it should show with `timeline`")
 
     asked = asked_of(planned, frames, criteria)
-    if frames < planned.num_frames and asked and len(asked[-1].frames) <= _SLOT_FRAMES:
-        asked.pop()  # a sliver of what comes after the video's end
     measured = measure(video, frames, changes_in(asked, frames, criteria), progress)
     stretches = judge(asked, measured, criteria)
     verdict = overall(stretch.verdict for stretch in stretches)
@@ -138,7 +135,7 @@ def _misses_an_action(planned: Plan, frames: int, criteria: Criteria) -> bool:
 def _notes(planned: Plan, frames: int, pauses: list[Pause]) -> list[str]:
     notes = [f"At the join at {it.frame / FPS:.2f} s the motion falls to {it.share:.0%} for a frame." for it in pauses]
     asked_frames = planned.num_frames - planned.padding_frames
-    if not asked_frames - _SLOT_FRAMES <= frames <= planned.num_frames + _SLOT_FRAMES:
+    if not asked_frames - SLOT_FRAMES <= frames <= planned.num_frames + SLOT_FRAMES:
         notes.append(
             f"The video lasts {frames / FPS:.2f} s and the timeline {asked_frames / FPS:.2f} s. "
             f"Only the first {min(frames, planned.num_frames) / FPS:.2f} s are judged."
@@ -149,7 +146,7 @@ def _notes(planned: Plan, frames: int, pauses: list[Pause]) -> list[str]:
 def _was_told_otherwise(record: Record, planned: Plan) -> bool:
     pairs = zip(record.whole_plan().frame_slots(), planned.frame_slots(), strict=False)
     differs = [bool(told and asked and told.clause != asked.clause) for told, asked in pairs]
-    slack = _SLOT_FRAMES if record.parent else 0  # after a cut, slots start elsewhere
+    slack = SLOT_FRAMES if record.parent else 0  # after a cut, slots start elsewhere
     return any(is_other and len(list(frames)) > slack for is_other, frames in groupby(differs))
 
 

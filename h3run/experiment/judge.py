@@ -12,7 +12,7 @@ from h3run.experiment.camera import Floats
 from h3run.experiment.criteria import Criteria
 from h3run.experiment.findings import LEFT, Finding, Verdict, findings, in_words, least_stray
 from h3run.experiment.measure import Measured
-from h3run.schedule.grid import FPS
+from h3run.schedule.grid import FPS, SLOT_FRAMES
 from h3run.schedule.keys import keys_by_clause
 from h3run.schedule.plan import Plan
 
@@ -89,6 +89,8 @@ def overall(verdicts: Iterable[Verdict]) -> Verdict:
 def asked_of(plan: Plan, video_frames: int, criteria: Criteria) -> list[Asked]:
     """The plan's stretches, as far as the video lasts. Frames whose clauses are not known have none."""
     clauses = [slot.clause if slot else None for slot in plan.frame_slots()[:video_frames]]
+    if SLOT_FRAMES < video_frames < plan.num_frames:  # what follows its end may have been moved to a slot's start
+        clauses[-SLOT_FRAMES:] = [clauses[-SLOT_FRAMES - 1]] * SLOT_FRAMES
     stretches, start, transition = [], 0, criteria.transition_frames
     for clause, frames in groupby(clauses):
         end = start + len(list(frames))

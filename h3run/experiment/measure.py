@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,7 +21,7 @@ _LONGER_SIDE = 480
 _MOST_FRAMES_IN_A_FIT = 18
 _NEIGHBOURS = 4
 _LEAST_TEXTURE_AT_A_CUT = 0.15
-_LEAST_JUMP, _JUMP_AGAINST_NEIGHBOURS = 0.03, 5
+_LEAST_JUMP, _JUMP_AGAINST_NEIGHBOURS = 0.012, 5
 _LEAST_MOVEMENT_AROUND_A_PAUSE = 0.001
 
 
@@ -83,7 +82,7 @@ def measure(video: Path, frames: int, changes: Iterable[int] = (), progress: Pro
 
 
 def _follow_the_camera(window: list[Grey], into: Measured, start: int) -> None:
-    for tracks in follow([np.asarray(cv2.GaussianBlur(frame, (0, 0), 0.8), np.uint8) for frame in window]):
+    for tracks in follow(window):
         motion, rows = camera_motion(tracks), slice(start, start := start + len(tracks.places) - 1)
         into.camera[rows], into.is_flat[rows], into.texture[rows] = motion.steps * FPS, motion.is_flat, tracks.texture
         if tracks.places.size:

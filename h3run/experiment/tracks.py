@@ -16,6 +16,7 @@ _PATCH = (21, 21)
 _ROUND_TRIP_PIXELS = 0.7
 _LEAST_SURVIVING = 0.3
 _LEAST_CORNERS = 12
+_AMPLE_TEXTURE, _LEAST_SIDE = 0.35, 200
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Tracks:
 
 def follow(frames: Sequence[Grey]) -> Iterator[Tracks]:
     """Each starts on the last frame of the one before, where too few corners were left to go on."""
+    frames = _at_a_scale_with_corners(frames)
     start, size = 0, np.array(frames[0].shape[::-1], np.float32)
     while start < len(frames) - 1:
         corners, texture = _corners(frames[start])
@@ -42,6 +44,14 @@ def follow(frames: Sequence[Grey]) -> Iterator[Tracks]:
         else:
             yield Tracks(np.zeros((2, 0, 2), np.float32), texture)
         start += max(len(places) - 1, 1)
+
+
+def _at_a_scale_with_corners(frames: Sequence[Grey]) -> list[Grey]:
+    """A soft scene has more of them when it is smaller."""
+    softened = [np.asarray(cv2.GaussianBlur(frame, (0, 0), 0.8), np.uint8) for frame in frames]
+    if max(frames[0].shape) < 2 * _LEAST_SIDE or min(frames[0].shape) < 64 or _corners(softened[0])[1] > _AMPLE_TEXTURE:
+        return softened
+    return _at_a_scale_with_corners([np.asarray(cv2.pyrDown(frame), np.uint8) for frame in frames])
 
 
 def _corners(frame: Grey) -> tuple[Points, float]:

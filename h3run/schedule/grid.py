@@ -6,6 +6,7 @@ import math
 FPS = 24
 TRAINED_FRAMES = 124
 TRAINED_SLOTS = 37
+SLOT_FRAMES = 4  # at most
 LEAST_DECODED_FRAMES = 22
 PASS_STRIDE = TRAINED_FRAMES - 1  # a chained pass starts on the last frame of the one before
 ROW_PIXELS = 32  # one row of the sequence covers a square of this side
