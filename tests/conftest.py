@@ -31,7 +31,6 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        item.fixturenames.append("real_sound")
         import torch
 
         if not torch.cuda.is_available():
@@ -65,6 +64,12 @@ def quick_sound():
 @pytest.fixture
 def real_sound(quick_sound, monkeypatch):
     monkeypatch.setattr(Vaes, "decode_audio", quick_sound)
+
+
+@pytest.fixture(autouse=True)
+def _real_sound_on_a_gpu(request):
+    if request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("real_sound")
 
 
 @pytest.fixture

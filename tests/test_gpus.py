@@ -1,4 +1,4 @@
-"""One run on several processes. They are CPU processes here, on gloo."""
+"""One run on several processes. All but one test use CPU processes, on gloo."""
 
 import os
 import signal
@@ -8,7 +8,20 @@ import time
 import psutil
 import pytest
 import torch
-from support import ON_TINY, ROOT, TORCHRUN, command, run_process, segments, small, write_json
+from safetensors.torch import load_file
+from support import (
+    CASES,
+    ON_TINY,
+    ROOT,
+    TINY,
+    TORCHRUN,
+    command,
+    relative_error,
+    run_process,
+    segments,
+    small,
+    write_json,
+)
 
 from h3run.group import Group
 from h3run.model.hardware import Hardware
@@ -27,6 +40,16 @@ def test_two_processes_compute_what_upstream_computes_and_stay_in_step(tmp_path)
     alone, together = found["read for a first pass"]
     assert together == alone and found["read for a new prompt"] < alone / 100
     assert found["merge"] == "plain" and "the routing probe failed" in found["wrong exchange"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 3e-4), ("bf16", 4e-2)])
+def test_two_cards_compute_what_upstream_computes(tmp_path, precision, tolerance):
+    flags = ["--model", TINY, "--gpus", 2, "--precision", precision, "--save-latents", "--json"]
+    assert run_process(command("generate", CASES / "guided.json", *flags), cwd=tmp_path).json
+    ours, theirs = load_file(tmp_path / "generated.latents.safetensors"), load_file(CASES / "guided.safetensors")
+    assert max(relative_error(ours[part], theirs[part]) for part in ("video", "audio")) < tolerance
 
 
 @pytest.mark.parametrize("processes", [3, 4])
