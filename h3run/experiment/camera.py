@@ -26,6 +26,8 @@ _WOBBLE = 0.02  # of the movement: a generated scene is not quite rigid
 _LEAST_MOVING_SHARE = 0.25
 _MAN_HALF_WIDTH, _MAN_TOP = 0.1, -0.2  # radians from the picture's centre
 _NEAR, _FAR = 80, 5  # percentiles of nearness. Travel is measured by the first
+_CROWD_SHARE, _CROWD_ERROR = 0.6, 0.2  # leaves or people: only a part moves, and each goes its own way
+_CLEARLY_BETTER = 0.78
 _GROUND_PREFERENCE, _LENS_PREFERENCE = 0.06, 0.02
 
 
@@ -57,14 +59,21 @@ def camera_motion(tracks: Tracks) -> CameraMotion:
     scene = _Scene(places)
     turn = min((scene.fit(_turning(scene.middles, lens)) for lens in _LENSES), key=lambda fit: fit.cost)
     slide, deep = scene.fit(_sliding(scene.middles)), scene.fit_with_depth()
-    if is_moving.mean() < 0.6 and deep.error > 0.2:  # leaves or a crowd, each going its own way
+    if is_moving.mean() < _CROWD_SHARE and deep.error > _CROWD_ERROR:
         return standing
-    # Depths can explain any error along their lines, so they are believed only if they explain far more.
-    if min(turn.error, slide.error) > min(0.03 + 4.5 * deep.error, max(0.4, 2.6 * deep.error)):
+    if _has_depth(min(turn.error, slide.error), deep.error):
         return CameraMotion(_whatever_the_lens(scene.steps(deep)[:, [0, 1, 3, 5]], deep))
-    if turn.error < 0.78 * slide.error:
+    if turn.error < _CLEARLY_BETTER * slide.error:
         return CameraMotion(np.pad(scene.steps(turn)[:, :2], ((0, 0), (0, 2))))
     return CameraMotion(scene.steps(slide) * (1, 1, 0, 1), is_flat=True)
+
+
+def _has_depth(error_without: float, error_with: float) -> bool:
+    """Depths can explain any error along their lines, so they are believed only if they explain far more.
+
+    Errors are shares of the movement. Where a flat picture leaves much of it unexplained, a smaller gain will do.
+    """
+    return error_without > 0.03 + 4.5 * error_with or error_without > max(0.4, 2.6 * error_with)
 
 
 def _whatever_the_lens(steps: Floats, fit: "_Fit") -> Floats:
@@ -107,6 +116,7 @@ class _Scene:
     def fit_with_depth(self) -> _Fit:
         found = [self._best_heading(lens, _spread_headings(), _GROUND_PREFERENCE) for lens in _LENSES]
         cost, lens, heading, (nearness, misses) = min(found, key=lambda it: it[0])
+        # Then ever closer around that one, by the corners alone, and as strictly as their errors allow.
         for reach in (0.25, 0.12, 0.05):
             self._noise = min(self._noise, _TRACKING_ERROR / 2 + 2 * float(np.median(misses)))
             nearby = np.vstack([heading, heading + reach * _spread_headings()[::7]])
