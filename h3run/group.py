@@ -31,8 +31,11 @@ class Group:
         """Of so many things, each process's run. They differ by at most one, and the lead's is a largest."""
         return [range(*edges) for edges in pairwise(-(-count * rank // self.size) for rank in range(self.size + 1))]
 
+    def share(self, count: int) -> range:
+        return self.shares(count)[self.rank]
+
     def own(self, count: int) -> slice:
-        share = self.shares(count)[self.rank]
+        share = self.share(count)
         return slice(share.start, share.stop)
 
     def exchange(self, values: Tensor, sending: Sequence[int], receiving: Sequence[int]) -> Tensor:

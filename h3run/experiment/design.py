@@ -14,7 +14,7 @@ from h3run.schedule.explain import describe_losses
 class Design:
     def __init__(self, name: str | Path, flags: Setting, seeds: Sequence[int] = (), strict: bool = False) -> None:
         path, definition = load_definition(name)
-        self.name, self.flags = path.stem, flags
+        self.name = path.stem
         self.definition = definition.model_copy(update={"seeds": tuple(dict.fromkeys(seeds or definition.seeds))})
         self.scenes: list[str] = []
         self.settings: dict[str, Setting] = {}  # by arm. Their models are the same in every scene

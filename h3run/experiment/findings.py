@@ -127,8 +127,9 @@ class _Comparison:
             return "fail", "the camera does not, or too little to count"
 
         along, window = sign * self._speeds[:, axis], criteria.window_frames
-        pace = max(least, _LEAST_PACE * float(np.median(_rolling(along, 2 * window))))
-        slowest = int(_rolling(along, 2 * window).argmin())
+        paces = _rolling(along, 2 * window)
+        pace = max(least, _LEAST_PACE * float(np.median(paces)))
+        slowest = int(paces.argmin())
         for at, length in ((0, window), (slowest, 2 * window), (max(len(along) - last_frames, 0), last_frames)):
             if (speed := along[at : at + length].mean()) < pace:
                 seen = f"goes the other way: it {in_words(axis, sign * speed)}" if speed <= -pace else "does not"

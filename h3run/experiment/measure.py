@@ -60,15 +60,16 @@ class Measured:
 
 def measure(video: Path, frames: int, changes: Iterable[int] = (), progress: Progress = silent) -> Measured:
     """`changes` are frames at which the motion may change. No fit reaches across one, where it could cancel out."""
+    width, height = first_shown(video).size
     measured = Measured(
         flow=np.zeros((frames, 3)),
         camera=np.full((frames, 4), np.nan),
         is_flat=np.zeros(frames, bool),
         texture=np.zeros(frames),
         movement=np.full(frames, np.nan),
-        width=first_shown(video).size[0],
+        width=width,
     )
-    pictures = _greys(video)
+    pictures = _greys(video, width, height)
     window = [next(pictures)]
     with ThreadPoolExecutor(1) as beside:
         for start, end in pairwise(_window_edges(frames, changes)):
@@ -96,8 +97,7 @@ def _window_edges(frames: int, changes: Iterable[int]) -> Iterator[int]:
     yield frames
 
 
-def _greys(video: Path) -> Iterator[Grey]:
-    width, height = first_shown(video).size
+def _greys(video: Path, width: int, height: int) -> Iterator[Grey]:
     scale = min(1, _LONGER_SIDE / max(width, height))
     size = max(round(width * scale), 16), max(round(height * scale), 16)
     return (shown.pixels(size, "gray") for shown in at_our_rate(video))

@@ -40,7 +40,7 @@ def ensure_overlay(video: Path) -> Path:
     zoom = math.ceil(_LEAST_WIDTH / width)
     with whole_file(files.overlay) as finished, finished.with_name("silent").open("w+b") as silent:
         with mp4.SilentWriter(silent, width * zoom, height * zoom + _RULER_HEIGHT + _PANEL_HEIGHT) as writer:
-            for frames in _frames(video, record, zoom):
+            for frames in _frames(video, record, width, zoom):
                 writer.add(frames)
             writer.finish()
         silent.seek(0)
@@ -48,9 +48,9 @@ def ensure_overlay(video: Path) -> Path:
     return files.overlay
 
 
-def _frames(video: Path, record: Record, zoom: int) -> Iterator[mp4.Frames]:
+def _frames(video: Path, record: Record, width: int, zoom: int) -> Iterator[mp4.Frames]:
     footer, slots = record.build.model_notice or "", record.whole_plan().frame_slots()
-    ruler = _Ruler(first_shown(video).size[0] * zoom, len(slots), record.joins, record.kept_frames)
+    ruler = _Ruler(width * zoom, len(slots), record.joins, record.kept_frames)
     for frame, (pixels, slot) in enumerate(zip(read_frames(video), slots, strict=False)):
         picture = cv2.resize(pixels, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
         unknown = "(kept from another video)" if frame < record.kept_frames else "(no clauses)"

@@ -44,7 +44,7 @@ def check_product(kernels: Kernels, hardware: Hardware, inputs: int, outputs: in
 def check_attention(kernels: Kernels, hardware: Hardware, layout: Layout, rules: Rules, heads: int, dim: int) -> None:
     routes = partial(Routes, layout, rules.reads, hardware.device)
     group, exact = hardware.group, _ROUNDING[hardware.dtype]
-    own_heads = max(len(group.shares(heads)[group.rank]), 1)
+    own_heads = max(len(group.share(heads)), 1)
     trial = AttentionTrial(layout, routes(), own_heads, dim, hardware.dtype, is_split=group.size > 1)
 
     def check(kernel: str, merge: str, tolerances: tuple[float, float] = (exact, exact)) -> None:
@@ -62,7 +62,7 @@ def check_blocks(kernels: Kernels, hardware: Hardware, layout: Layout, rules: Ru
     def check(form: str) -> None:
         group = Rehearsal(hardware.group.rank, hardware.group.size)  # a form may fail in one process and not another
         rows = RowInputs(transformer.module, layout, rules, hardware.device, kernels["merge"], group)
-        own_rows, width = len(group.shares(layout.rows)[group.rank]), transformer.module.config.hidden_size
+        own_rows, width = len(group.share(layout.rows)), transformer.module.config.hidden_size
         # Small, so that nearly all of the output is the block's own work.
         hidden, table = _random(hardware, 1, own_rows, width) / 100, _random(hardware, 4, 6 * width) / 2
         for block, is_8_bit in transformer.random_blocks():

@@ -63,7 +63,7 @@ class TextEncoder:
         self.device, self.group = hardware.device, hardware.group
         self._layer = empty_model.language_model.layers[0]
         empty_model.language_model.layers[0] = _Entrance()
-        self._own = self.group.shares(TEXT_LAYERS)[self.group.rank]
+        self._own = self.group.share(TEXT_LAYERS)
         self._stays = False
         self._kept: list[nn.Module] = []
 

@@ -23,8 +23,7 @@ _ROUNDING_FRAMES = 0.25  # some files keep times in whole milliseconds
 class Shown:
     """A decoded frame. Its pixels are converted only when they are asked for."""
 
-    start: float  # seconds since the first frame
-    end: float
+    end: float  # seconds since the first frame began
     _frame: Any
     _pixel_aspect: float
 
@@ -69,7 +68,7 @@ def shown_frames(video: Path) -> Iterator[Shown]:
                 end = max(start, following.time - origin)
             else:
                 end = start + (float(frame.duration * frame.time_base) if frame.duration and frame.time_base else usual)
-            yield Shown(start, end, frame, aspect)
+            yield Shown(end, frame, aspect)
             start = end
 
 
@@ -87,7 +86,7 @@ def own_frame(video: Path, number: int) -> Shown:
         file.seek(start + int(number / stream.time_base / FPS), stream=stream)
         for frame in file.decode(stream):
             if round((frame.pts - start) * stream.time_base * FPS) == number:
-                return Shown(number / FPS, (number + 1) / FPS, frame, 1)
+                return Shown((number + 1) / FPS, frame, 1)
     raise InputError(f"{video} has no frame {number}")
 
 

@@ -197,10 +197,13 @@ class Record(Part):
         return self.parent.frames if self.parent else 0
 
     @property
+    def _all_passes(self) -> list[PassResult]:
+        return [*(self.parent.passes if self.parent else ()), *self.result.passes]
+
+    @property
     def joins(self) -> list[int]:
         """The frames that begin another pass, as far as they are known."""
-        passes = [*(self.parent.passes if self.parent else ()), *self.result.passes]
-        return [made.frames[0] for made in passes if made.frames[0]]
+        return [made.frames[0] for made in self._all_passes if made.frames[0]]
 
     def whole_plan(self) -> Plan:
         """Its shown slots cover the kept frames too, where their actions are known."""
@@ -223,8 +226,7 @@ class Record(Part):
             for slot in self.whole_plan().shown_slots()
             if slot.frames[0] < frames
         ]
-        made = [*(self.parent.passes if self.parent else ()), *self.result.passes]
-        passes = [it.model_copy(update=cut(it.frames)) for it in made if it.frames[0] < frames]
+        passes = [it.model_copy(update=cut(it.frames)) for it in self._all_passes if it.frames[0] < frames]
         return Parent(video_sha256=video_sha256, frames=frames, slots=slots, passes=passes)
 
     def with_result(self, **fields: Any) -> "Record":

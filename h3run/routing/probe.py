@@ -38,7 +38,7 @@ def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules)
     like = transformer.context_embedder.weight
     heads, dim = transformer.config.num_attention_heads, transformer.config.attention_head_dim
     group = routes.group if routes else ALONE
-    zeros = like.new_zeros(len(group.shares(layout.rows)[group.rank]), heads, dim)
+    zeros = like.new_zeros(len(group.share(layout.rows)), heads, dim)
     watched = [_watch_reads(processor, routes, layout, rules, zeros, group) for processor in distinct]
 
     refiner = _watch_refiner(transformer, layout, rules)

@@ -125,9 +125,10 @@ def timeline_of(files: RunFiles) -> dict[str, Any]:
         timeline, image = record.request.timeline, files.first_frame.read_bytes()
     else:
         timeline = {name: value for name, value in record.request.timeline.items() if name in _SETTINGS}
-        if all(keys is None for keys in record.whole_plan().frame_keys()):
+        frame_keys = record.whole_plan().frame_keys()
+        if all(keys is None for keys in frame_keys):
             raise InputError("no keys make this video's clauses, so it has no timeline. Its record has the clauses")
-        timeline |= segments_of(record.whole_plan().frame_keys())
+        timeline |= segments_of(frame_keys)
         Image.fromarray(first_shown(files.video).pixels()).save(content := io.BytesIO(), "PNG")
         image = content.getvalue()
     actions = {name: value for name, value in timeline.items() if name != "first_frame"}
