@@ -11,6 +11,7 @@ from support import ON_MINI, segments, small, write_json
 from videos import write_foreign
 
 import h3run
+from h3run.experiment.definition import load_definition
 from h3run.record.frames import read_frames
 
 FRAMES, SWITCH = 73, 34
@@ -31,8 +32,8 @@ def scenery():
     return (128 + 50 * noise / noise.std()).clip(0, 255).astype(np.uint8)
 
 
-def film(path, size, first, second=None, switch=SWITCH, scene=None):
-    moves = [first if frame < switch or second is None else second for frame in range(FRAMES)]
+def film(path, size, first, second=None, switch=SWITCH, scene=None, length=FRAMES):
+    moves = [first if frame < switch or second is None else second for frame in range(length)]
     frames = []
     for right, down, growth in np.cumsum(moves, 0):
         step = 128 / size[0] * np.exp(-growth)
@@ -128,6 +129,53 @@ def test_a_video_of_any_length_is_judged_as_far_as_it_goes(tmp_path):
         assert (result.verdict, result.frames) == ("pass", FRAMES)
     assert "Only the first 3.04 s are judged" in result.notes[0]
     assert h3run.evaluate(video, segments((0, 4, "J"), (4, 9, "W"))).verdict == "undecidable"
+
+
+def taps(start, end, keys="WK"):
+    """Each is two or three slots long, which is too short to judge."""
+    return [(frame, min(frame + 9, end), keys[index % 2]) for index, frame in enumerate(range(start, end, 9))]
+
+
+@pytest.mark.parametrize(
+    ("move", "spans", "verdict", "judged_frames", "note"),
+    [
+        (RIGHT, [(0, 22, "A"), *taps(22, FRAMES)], "undecidable", 22, "30% of the frames could be judged"),
+        (RIGHT, [(0, 39, "A"), *taps(39, FRAMES)], "pass", 39, None),
+        (RIGHT, [(0, 22, "D"), *taps(22, FRAMES)], "fail", 22, None),
+        (STILL, [(0, 56, ""), *taps(56, FRAMES)], "undecidable", 56, "0% of the frames with keys down could"),
+        (STILL, [(0, FRAMES, "")], "pass", FRAMES, None),
+    ],
+)
+def test_a_pass_needs_half_judged_of_all_frames_and_of_those_with_keys_down(
+    cli, tmp_path, move, spans, verdict, judged_frames, note
+):
+    timeline = write_json(tmp_path / "t.json", segments(*spans, unit="frames", num_frames=FRAMES))
+    asked = "evaluate", film(tmp_path, (128, 96), move), "--timeline", timeline
+    result = cli(*asked, "--json").json
+    assert (result["verdict"], result["judged"]) == (verdict, judged_frames / FRAMES)
+    assert [it[: len(note)] for it in result["notes"]] == ([note] if note else [])
+    assert f"judged: {100 * judged_frames // FRAMES}% of the frames" in cli(*asked).out
+
+
+def test_a_clause_of_ones_own_counts_as_an_action_that_was_not_judged(tmp_path):
+    clauses = h3run.plan({"preset": "still", "num_frames": FRAMES}).clauses
+    result = h3run.evaluate(film(tmp_path, (128, 96), STILL), {"clauses": [*clauses[:-6], *["the man jumps"] * 6]})
+    assert result.verdict == "undecidable" and result.judged > 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("lost-turn", {"inside-slot": "undecidable", "at-boundary": "pass"}),
+        ("one-slot", {"still": "pass", "changed": "undecidable"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:some input is lost")
+def test_an_experiment_on_one_slot_does_not_pass_a_video_that_ignores_it(tmp_path, name, expected):
+    move, (_, definition) = GROW if name == "lost-turn" else STILL, load_definition(name)
+    video = film(tmp_path, (128, 96), move, -move, switch=53, length=124)
+    arms = [arm for arm in definition.arms if arm.name in expected]
+    assert {arm.name: h3run.evaluate(video, arm.actions, definition.criteria).verdict for arm in arms} == expected
 
 
 def test_a_freeze_at_the_end_of_a_short_video_is_not_taken_for_the_padding(tmp_path):

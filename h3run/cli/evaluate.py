@@ -28,7 +28,7 @@ def evaluate(
 ) -> None:
     """Judge by the camera's motion whether videos followed their timelines. Exits 0 whatever the verdicts."""
     from h3run.experiment.criteria import Criteria
-    from h3run.experiment.evaluate import evaluate_with_plan
+    from h3run.experiment.evaluate import evaluate_with_plan, in_percent
     from h3run.experiment.pages import check_page_path
 
     is_asked = timeline or actions.preset or actions.actions
@@ -58,7 +58,8 @@ def evaluate(
     elif len(videos) == 1:
         show(*_in_full(judged[0][1]))
     else:
-        show(*table([("video", "verdict", "why"), *((video, it.verdict, _why(it)) for video, it, _ in judged)]))
+        rows = ((video, it.verdict, in_percent(it.judged), _why(it)) for video, it, _ in judged)
+        show(*table([("video", "verdict", "judged", "why"), *rows]))
     if report and judged:
         from h3run.experiment.report import Judged, write_verdicts
 
@@ -68,6 +69,8 @@ def evaluate(
 
 
 def _in_full(result: "Evaluation") -> list[str]:
+    from h3run.experiment.evaluate import in_percent
+
     rows = [
         (
             "{:.2f}–{:.2f}".format(*(frame / FPS for frame in stretch.frames)),
@@ -87,6 +90,7 @@ def _in_full(result: "Evaluation") -> list[str]:
         "",
         *table((item.suspect, item.standing, item.reason) for item in result.evidence),
         "",
+        f"judged: {in_percent(result.judged)} of the frames",
         f"verdict: {result.verdict}" + (f"; the {result.blame} is at fault" if result.blame else ""),
     ]
 

@@ -28,3 +28,5 @@ class Criteria(Document):
     """Frames that are not judged: at the start, on each side of a switch, and half as many at the end."""
     window_frames: int = Field(6, ge=1)
     """The least that can be judged. So many frames beside a transition must be right, and twice as many anywhere."""
+    least_judged: float = Field(0.5, ge=0.5, le=1)
+    """For a video to pass, this share of its frames must be judged, and of those with keys down too."""

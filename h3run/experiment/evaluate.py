@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from h3run.errors import InputError
 from h3run.experiment.criteria import Criteria
 from h3run.experiment.findings import Verdict
-from h3run.experiment.judge import Stretch, asked_of, by_slot, changes_in, judge, overall
+from h3run.experiment.judge import Coverage, Stretch, asked_of, by_slot, changes_in, judge, overall
 from h3run.experiment.measure import measure
 from h3run.loader.pin import load_pin
 from h3run.progress import Progress, silent
@@ -42,6 +42,8 @@ class Pause(BaseModel, frozen=True):
 
 class Evaluation(BaseModel, frozen=True):
     verdict: Verdict
+    judged: float
+    """The share of the frames that lie in stretches that passed or failed."""
     blame: Suspect | None
     """The first suspect that is at fault."""
     evidence: list[Evidence]
@@ -84,7 +86,8 @@ def evaluate_with_plan(
     asked = asked_of(planned, frames, criteria)
     measured = measure(video, frames, changes_in(asked, frames, criteria), progress)
     stretches = judge(asked, measured, criteria)
-    verdict = overall(stretch.verdict for stretch in stretches)
+    coverage = Coverage.of(stretches, frames)
+    verdict = overall(stretches, coverage, criteria)
     if verdict == "pass" and _misses_an_action(planned, frames, criteria):
         verdict = "undecidable"
     joins = record.joins if record else [planned.new_frames(index)[0] for index in range(1, planned.passes)]
@@ -98,12 +101,13 @@ def evaluate_with_plan(
     evidence.append(_model(verdict, evidence))
     return Evaluation(
         verdict=verdict,
+        judged=coverage.of_all,
         blame=next((item.suspect for item in evidence if item.standing == "at fault"), None),
         evidence=evidence,
         stretches=stretches,
         cuts=measured.cuts(),
         pauses=pauses,
-        notes=_notes(planned, frames, pauses),
+        notes=_coverage_notes(coverage, verdict, criteria) + _notes(planned, frames, pauses),
         frames=frames,
         slot_flow=by_slot(planned, measured.flow * FPS),
         slot_motion=by_slot(planned, measured.camera),
@@ -130,6 +134,19 @@ def _misses_an_action(planned: Plan, frames: int, criteria: Criteria) -> bool:
         return sum(len(it.judged) >= criteria.window_frames for it in asked_of(planned, until, criteria))
 
     return judged(frames) < judged(planned.num_frames - planned.padding_frames)
+
+
+def _coverage_notes(coverage: Coverage, verdict: Verdict, criteria: Criteria) -> list[str]:
+    if verdict == "fail" or min(coverage) >= criteria.least_judged:
+        return []
+    which = "frames with keys down" if coverage.of_keys_down < coverage.of_all else "frames"
+    judged, needed = in_percent(min(coverage)), in_percent(criteria.least_judged)
+    return [f"{judged} of the {which} could be judged, and a pass needs {needed}."]
+
+
+def in_percent(share: float) -> str:
+    """Rounded down, so that a share that falls short never reads as enough."""
+    return f"{int(round(share * 100, 6))}%"
 
 
 def _notes(planned: Plan, frames: int, pauses: list[Pause]) -> list[str]:

@@ -80,10 +80,29 @@ class Asked(NamedTuple):
     judged: range
 
 
-def overall(verdicts: Iterable[Verdict]) -> Verdict:
-    """Of a whole video, where some stretches are always too short to judge."""
-    found = set(verdicts)
-    return "fail" if "fail" in found else "pass" if "pass" in found else "undecidable"
+class Coverage(NamedTuple):
+    """The shares of a video's frames that lie in stretches that passed or failed."""
+
+    of_all: float
+    of_keys_down: float  # 1 if no key is ever down
+
+    @classmethod
+    def of(cls, stretches: Sequence[Stretch], video_frames: int) -> Self:
+        # A clause of the user's own has no keys, but may ask for as much as any key does.
+        acting = [it for it in stretches if keys_by_clause().get(it.clause, True)]
+        acting_frames = sum(len(range(*it.frames)) for it in acting)
+        return cls(_judged_frames(stretches) / video_frames, _judged_frames(acting) / acting_frames if acting else 1)
+
+
+def _judged_frames(stretches: Iterable[Stretch]) -> int:
+    return sum(len(range(*it.frames)) for it in stretches if it.verdict != "undecidable")
+
+
+def overall(stretches: Iterable[Stretch], coverage: Coverage, criteria: Criteria) -> Verdict:
+    """Of a whole video, where some stretches may be too short to judge."""
+    if any(stretch.verdict == "fail" for stretch in stretches):
+        return "fail"
+    return "pass" if min(coverage) >= criteria.least_judged else "undecidable"
 
 
 def asked_of(plan: Plan, video_frames: int, criteria: Criteria) -> list[Asked]:
