@@ -86,11 +86,43 @@ def test_every_layout_gives_the_same_change_to_every_layer(tmp_path, style):
     assert max(relative_error(found[layer], up @ down) for layer, (up, down) in pairs.items()) < 1e-6
 
 
+def assert_same_changes(path, other):
+    found, right = changes(path), changes(other)
+    assert found.keys() == right.keys() and max(relative_error(found[layer], right[layer]) for layer in right) < 1e-6
+
+
+def test_ss_network_alpha_counts_only_until_musubis_converter_has_folded_it_in(tmp_path):
+    trained = saved(on_every_layer(0), tmp_path / "trained.safetensors", "kohya")
+    save_file(
+        {name: it for name, it in load_file(trained).items() if not name.endswith(".alpha")},
+        tmp_path / "bare.safetensors",
+        header := {"ss_network_alpha": "2", "ss_network_dim": str(RANK)},
+    )
+    assert_same_changes(tmp_path / "bare.safetensors", trained)
+
+    renamed = load_file(saved(on_every_layer(0), tmp_path / "renamed.safetensors", "comfy"))
+    folded = {name: it * (2 / RANK) ** 0.5 for name, it in renamed.items() if not name.endswith(".alpha")}
+    save_file(folded, tmp_path / "converted.safetensors", header)
+    assert_same_changes(tmp_path / "converted.safetensors", trained)
+
+
+@pytest.mark.parametrize("is_gate_first", [True, False])
+@pytest.mark.parametrize("style", ["diffusers", "comfy"])
+def test_simpletuners_names_and_order_of_the_mlps_halves(tmp_path, style, is_gate_first):
+    usual, tensors = saved(on_every_layer(0), tmp_path / "usual.safetensors", style), {}
+    for name, values in load_file(usual).items():
+        is_swapped = is_gate_first and "ff.net.0.proj.lora_B" in name
+        theirs = name.replace("diffusion_model", "model.diffusion_model").replace("lora_A", "lora.down")
+        tensors[theirs.replace("lora_B", "lora.up")] = torch.cat(values.chunk(2)[::-1]) if is_swapped else values
+    header = {"lora_adapter_metadata": json.dumps({"transformer.swiglu_gate_first": is_gate_first})}
+    save_file(tensors, tmp_path / "theirs.safetensors", header)
+    assert_same_changes(tmp_path / "theirs.safetensors", usual)
+
+
 @needs_owners_files
 @pytest.mark.parametrize("name", ["comfy", "comfy-block-diagonal", "diffusers", "kohya", "peft"])
 def test_the_five_loras_that_their_owners_code_made(runner, name):
-    found, right = changes(path := OWNERS / f"loras/{name}.safetensors"), changes(OWN)
-    assert found.keys() == right.keys() and max(relative_error(found[layer], right[layer]) for layer in right) < 1e-6
+    assert_same_changes(path := OWNERS / f"loras/{name}.safetensors", OWN)
     ours = one_pass(h3run.Runner(TINY, "cpu", checkpoint=path), small())
     assert relative_error(ours.video_latents, one_pass(runner, small()).video_latents) < 1e-5
 

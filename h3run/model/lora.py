@@ -19,8 +19,9 @@ from h3run.model.renaming import Place, places_of, take_rows, transformer_rule
 from h3run.model.tensors import TensorSource
 
 _TENSOR = re.compile(
-    r"(?:diffusion_model\.|transformer\.|base_model\.model\.)?(?P<layer>.+)\."
-    r"(?:(?P<down>lora_A|lora_down)|(?P<up>lora_B|lora_up)|(?P<alpha>alpha$))(?P<default>\.default)?(?:\.weight)?"
+    r"(?:(?:model\.)?diffusion_model\.|transformer\.|base_model\.model\.)?(?P<layer>.+)\."
+    r"(?:(?P<down>lora_A|lora[_.]down)|(?P<up>lora_B|lora[_.]up)|(?P<alpha>(?:lora_)?alpha$))"
+    r"(?P<default>\.default)?(?:\.weight)?"
 )
 _KOHYA = "lora_unet_"  # which writes every dot as an underscore
 _NAMES_WITH_UNDERSCORES = (
@@ -131,7 +132,9 @@ class Loras:
             raise InputError(f"it lacks the other half of {any_name}, which alone has no layer in this model")
         down, up = shapes[names["down"]], shapes[names["up"]]
         if layer in self._shapes:
-            places = {layer: Place(layer, slice(None))}
+            is_swapped = layer.endswith("ff.net.0.proj") and _peft_options(source.header).get("swiglu_gate_first")
+            rows = self._shapes[layer][0]
+            places = {layer: Place(layer, torch.arange(rows).roll(rows // 2) if is_swapped else slice(None))}
         else:  # B's rows move as the layer's own do
             found = places_of(f"{layer}.weight", up, transformer_rule(self._config, is_interleaved))
             places = {name.removesuffix(".weight"): place for name, place in found.items()}
@@ -145,7 +148,10 @@ class Loras:
                 f"{outputs} outputs. "
                 + ("A pruned model has no room for a LoRA on AdaLN" if is_adaln else "It is another model's")
             )
-        alpha = float(_read(source.tensors, names["alpha"])) if "alpha" in names else _alpha_in(source.header)
+        if "alpha" in names:
+            alpha: float | None = float(_read(source.tensors, names["alpha"]))
+        else:
+            alpha = _alpha_in(source.header, has_kohyas_names=".lora_down" in names["down"])
         scale = source.strength * (1 if alpha is None else alpha / down[0])
         pair = _Pair(source, names["down"], names["up"], down[0], scale, len(places) > 1 and not is_interleaved)
         for name, place in places.items():
@@ -158,14 +164,21 @@ def _with_dots(layer: str) -> str:
     return ".".join(re.findall("|".join([*_NAMES_WITH_UNDERSCORES, "[^_]+"]), layer.removeprefix(_KOHYA)))
 
 
-def _alpha_in(header: Mapping[str, str]) -> float | None:
+def _peft_options(header: Mapping[str, str]) -> dict[str, Any]:
     try:
-        peft = {
-            name.rpartition(".")[2]: it for name, it in json.loads(header.get("lora_adapter_metadata", "{}")).items()
-        }
-        alpha = header.get("alpha") or header.get("ss_network_alpha") or peft.get("lora_alpha")
+        options = json.loads(header.get("lora_adapter_metadata", "{}"))
+        return {name.rpartition(".")[2]: value for name, value in options.items()}
+    except (ValueError, AttributeError) as error:
+        raise InputError(f"the lora_adapter_metadata in its header cannot be read: {error}") from None
+
+
+def _alpha_in(header: Mapping[str, str], has_kohyas_names: bool) -> float | None:
+    # musubi-tuner's converter renames the tensors and folds alpha into them, but leaves ss_network_alpha behind.
+    kohyas_alpha, peft = header.get("ss_network_alpha") if has_kohyas_names else None, _peft_options(header)
+    try:
+        alpha = header.get("alpha") or kohyas_alpha or peft.get("lora_alpha")
         alpha = None if alpha is None else float(alpha)
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError) as error:
         raise InputError(f"the alpha in its header cannot be read: {error}") from None
     if unread := [option for option in ("alpha_pattern", "use_rslora", "use_dora") if peft.get(option)]:
         raise InputError(f"its header asks for {unread[0]}, which h3run does not apply")
