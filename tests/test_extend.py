@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import EXAMPLES, ON_TINY, segments, small
-from videos import sound_of, write_foreign
+from videos import damage_sound, sound_of, write_foreign, write_hdr
 
 import h3run
 from h3run.model.vaes import Vaes
-from h3run.record.frames import read_frames
+from h3run.record.frames import first_shown, read_frames
+from h3run.runner import one_pass
 from h3run.runner.take import cut_video
 
 RATE = 32000
@@ -129,6 +130,37 @@ def test_another_tools_video_is_kept_as_a_player_shows_it(cli, tmp_path, form):
     assert 0.2 < np.abs(sound_of(video)[4000:20000]).max() < 0.32
     assert not failing_checks(video)
     assert [stretch.frames for stretch in h3run.evaluate(video).stretches] == [(18, 39)]
+
+
+def test_a_cut_at_zero_keeps_only_the_first_frame(cli, parent, tmp_path):
+    assert cli("extend", "parent.mp4", "--at", 0, "--action-preset", "back", "--num-frames", 22).code == 0
+    frames = frames_of(tmp_path / "parent-take.mp4")
+    assert len(frames) == 22 and (frames[0] == frames_of(parent.video)[0]).all()
+
+
+@pytest.mark.parametrize("transfer", ["hlg", "pq"])
+def test_a_phones_hdr_video_keeps_its_colours(runner, tmp_path, transfer):
+    colours = np.array([(200, 30, 30), (70, 160, 60), (40, 60, 200), (128, 128, 128)])
+    video = write_hdr(tmp_path / "phone.mp4", np.tile(colours.repeat(32, 0), (4, 64, 1, 1)), transfer)
+    take = runner.extend(video, small(steps=1, first_frame=None, width=128, height=64))
+    for picture in (*frames_of(take.video)[:4], np.asarray(Image.open(take.video.with_suffix(".first-frame.png")))):
+        assert np.abs(picture[32, 16::32] - colours).max() <= 5
+    assert abs(int(first_shown(video).pixels((64, 32), "gray")[16, 56]) - 128) <= 2  # as `evaluate` reads it
+
+
+@pytest.mark.parametrize("how", ["damaged", "of an unknown codec"])
+def test_sound_that_cannot_be_decoded_is_refused_before_any_denoising(runner, tmp_path, monkeypatch, how):
+    hum = 0.3 * np.sin(np.arange(2 * 44100) * 0.02)
+    video = write_foreign(tmp_path / "theirs.mkv", np.zeros((48, 32, 64, 3), np.uint8), sound=hum)
+    actions = small(steps=1, first_frame=None)
+    if how == "damaged":
+        damage_sound(video := write_foreign(tmp_path / "theirs.mp4", frames_of(video), sound=hum), from_seconds=1)
+        assert runner.extend(video, actions, tmp_path / "early.mp4", at=0.5).status == "ok"
+    else:
+        video.write_bytes(video.read_bytes().replace(b"A_AAC", b"A_XYZ"))
+    monkeypatch.setattr(one_pass, "denoise", lambda *_: pytest.fail("it denoised first"))
+    with pytest.raises(h3run.InputError, match=r"the sound of .*theirs.* cannot be decoded"):
+        runner.extend(video, actions, at=0.96)
 
 
 @pytest.mark.parametrize(

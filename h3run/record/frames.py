@@ -1,4 +1,4 @@
-"""Any video's frames, as a player shows them: upright, with square pixels, each at its own time."""
+"""Any video's frames, as a player shows them: upright, with square pixels, in SDR, each at its own time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,37 @@ Pixels = NDArray[np.uint8]  # [height, width, 3]
 
 _EXACT_ROUNDING = 0xC2000  # swscale's accurate_rnd, bitexact and full_chroma_int
 _ROUNDING_FRAMES = 0.25  # some files keep times in whole milliseconds
+_HDR_TRANSFERS = (16, 18)  # FFmpeg's numbers for PQ and HLG
+
+
+class _ToSdr:
+    """Converts one video's HDR frames. FFmpeg takes a second to build its colour table, so the filter is kept."""
+
+    def __init__(self) -> None:
+        self._filters: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, frame: Any) -> Any:
+        if frame.color_trc not in _HDR_TRANSFERS:
+            return frame
+        form = frame.width, frame.height, frame.format.name, int(frame.colorspace), int(frame.color_range)
+        if form not in self._filters:
+            self._filters = {form: self._filter(*form)}
+        self._filters[form].push(frame)
+        return self._filters[form].pull()
+
+    @staticmethod
+    def _filter(width: int, height: int, pixel_format: str, matrix: int, levels: int) -> Any:
+        from av.filter import Graph
+
+        graph = Graph()
+        source = f"video_size={width}x{height}:pix_fmt={pixel_format}:colorspace={matrix}:range={levels}"
+        graph.link_nodes(
+            graph.add("buffer", f"{source}:time_base=1/{FPS}"),
+            graph.add("scale", f"out_transfer=bt709:out_primaries=bt709:flags=bicubic+{_EXACT_ROUNDING}"),
+            graph.add("format", "rgb48le"),  # asked for 8 bits at once, FFmpeg is up to 12 levels off
+            graph.add("buffersink"),
+        ).configure()
+        return graph
 
 
 @dataclass(frozen=True)
@@ -26,6 +57,7 @@ class Shown:
     end: float  # seconds since the first frame began
     _frame: Any
     _pixel_aspect: float
+    _to_sdr: _ToSdr
 
     @property
     def size(self) -> tuple[int, int]:
@@ -39,7 +71,8 @@ class Shown:
         width, height = (size or self.size)[:: -1 if is_transposed else 1]
         # FFmpeg's quick rounding darkens by a level, which would add up from take to take.
         how = Interpolation.AREA if size else Interpolation.BICUBIC | _EXACT_ROUNDING
-        pixels = self._frame.to_ndarray(format=colours, width=width, height=height, interpolation=how, threads=1)
+        frame = self._to_sdr(self._frame)
+        pixels = frame.to_ndarray(format=colours, width=width, height=height, interpolation=how, threads=1)
         return np.ascontiguousarray((pixels.swapaxes(0, 1) if is_transposed else pixels)[::down, ::across])
 
     @property
@@ -60,7 +93,7 @@ def shown_frames(video: Path) -> Iterator[Shown]:
     with opened(video) as file:
         stream = file.streams.video[0]
         usual, aspect = 1 / float(stream.guessed_rate or FPS), float(stream.sample_aspect_ratio or 1)
-        start, origin = 0.0, None
+        start, origin, to_sdr = 0.0, None, _ToSdr()
         decoded: Iterator[Any] = chain(file.decode(stream), [None])
         for frame, following in pairwise(decoded):
             origin = frame.time if origin is None else origin
@@ -68,7 +101,7 @@ def shown_frames(video: Path) -> Iterator[Shown]:
                 end = max(start, following.time - origin)
             else:
                 end = start + (float(frame.duration * frame.time_base) if frame.duration and frame.time_base else usual)
-            yield Shown(end, frame, aspect)
+            yield Shown(end, frame, aspect, to_sdr)
             start = end
 
 
@@ -86,7 +119,7 @@ def own_frame(video: Path, number: int) -> Shown:
         file.seek(start + int(number / stream.time_base / FPS), stream=stream)
         for frame in file.decode(stream):
             if round((frame.pts - start) * stream.time_base * FPS) == number:
-                return Shown((number + 1) / FPS, frame, 1)
+                return Shown((number + 1) / FPS, frame, 1, _ToSdr())
     raise InputError(f"{video} has no frame {number}")
 
 

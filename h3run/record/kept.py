@@ -1,6 +1,7 @@
 """The part of a video that an extension keeps. What h3run encoded is copied; anything else is encoded once."""
 
 import io
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -23,6 +24,7 @@ _SETTLING_SAMPLES = 4 * _AAC_SAMPLES  # for a new encoder to choose the windows 
 _SILENCE_SAMPLES = 2**16
 _FADE_SECONDS = 0.025
 _SHORTFALL_SECONDS = 0.0125  # by which a pass's sound may end before its last frame does
+_CHECKED_RATE, _CHECKED_PAST_THE_CUT_SECONDS = 32_000, 0.25  # further than any fade reaches
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Kept:
     video: Path
     file_sha256: str
     parent: Parent
+
+    def __post_init__(self) -> None:
+        """Decode the kept sound now: the join, which needs it, comes only after the denoising."""
+        end = round((self.parent.frames / FPS + _CHECKED_PAST_THE_CUT_SECONDS) * _CHECKED_RATE)
+        deque(_between(_sound(self.video, _CHECKED_RATE), 0, end), maxlen=0)
 
     def pictures(self, size: Size, scratch: Path) -> Piece:
         """`scratch` is a file to encode into, if need be."""
@@ -131,19 +138,28 @@ def _sound_can_be_copied(video: Path, rate: int, until: int) -> bool:
 
 def _sound(video: Path, rate: int) -> Iterator[tuple[int, Sound]]:
     """Blocks in stereo, each with its first sample's number, counted from the first picture."""
+    with opened(video) as file:
+        origin, position = _first_picture_seconds(file), None
+        for block in _resampled(file, rate, video) if file.streams.audio else ():
+            due = round(((block.time or 0) - origin) * rate)
+            if position is None or due - position > rate / FPS:  # a gap, and not just a rounded time
+                position = due
+            yield position, np.nan_to_num(np.asarray(block.to_ndarray(), np.float32))  # AAC's encoder refuses NaN
+            position += block.samples
+
+
+def _resampled(file: Any, rate: int, video: Path) -> Iterator[Any]:
     import av
 
-    with opened(video) as file:
-        if not file.streams.audio:
-            return
-        resampler, origin, position = av.AudioResampler("fltp", "stereo", rate), _first_picture_seconds(file), None
+    resampler = av.AudioResampler("fltp", "stereo", rate)
+    try:
         for decoded in chain(file.decode(audio=0), [None]):
-            for block in resampler.resample(decoded):
-                due = round(((block.time or 0) - origin) * rate)
-                if position is None or due - position > rate / FPS:  # a gap, and not just a rounded time
-                    position = due
-                yield position, np.asarray(block.to_ndarray(), np.float32)
-                position += block.samples
+            yield from resampler.resample(decoded)
+    except (av.FFmpegError, ValueError) as error:
+        raise InputError(
+            f"the sound of {video} cannot be decoded: {getattr(error, 'strerror', error)}. "
+            "To go on without it, make a copy that has none: ffmpeg -i VIDEO -an -c:v copy silent.mp4"
+        ) from None
 
 
 def _between(blocks: Iterable[tuple[int, Sound]], start: int, end: int) -> Iterator[Sound]:
