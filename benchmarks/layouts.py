@@ -118,7 +118,7 @@ def comfyui_parts(configs: Configs, parts: Parts) -> dict[str, Tensors]:
 
 def write_comfyui(parts: Parts, folder: Path) -> None:
     names = {
-        "transformer": "diffusion_models/minimax_h3_fl2va",
+        "transformer": "diffusion_models/minimax_h3_fl2va_bf16",
         "text_encoder": "text_encoders/qwen3vl_32b_minimax_h3",
         "vae": "vae/minimax_h3_video_vae",
         "audio_vae": "vae/minimax_h3_audio_vae",

@@ -24,7 +24,9 @@ from support import (
 
 import h3run
 from benchmarks import layouts
+from h3run.files import file_sha256
 from h3run.loader.folder import Configs
+from h3run.loader.pin import load_pin
 from h3run.model import renaming
 from h3run.model.blueprint import Blueprint
 from h3run.model.comfy_quant import QuantizedShards
@@ -32,9 +34,10 @@ from h3run.model.modulation import embed_times
 from h3run.model.quantized import Quantized
 from h3run.model.shards import Shards
 from h3run.model.tensors import RandomTensors
+from h3run.record.outputs import RunFiles
 
 TOLERANCE = 3e-4
-CPU, TRANSFORMER = torch.device("cpu"), "diffusion_models/minimax_h3_fl2va.safetensors"
+CPU, TRANSFORMER = torch.device("cpu"), "diffusion_models/minimax_h3_fl2va_bf16.safetensors"
 BLOCK_LAYERS = r"^blocks.*(qkv_proj|out_proj|fc\d)"
 
 
@@ -109,6 +112,58 @@ def test_either_order_of_q_k_and_v_read_as_the_other_is_far_off(tmp_path, stacke
         )
         > 0.01
     )
+
+
+def say_order(folder, order):
+    (folder / "h3run.toml").write_text(f'configs = {json.dumps(str(TINY))}\nqkv_order = "{order}"')
+
+
+def test_shards_merged_by_hand_are_refused_until_the_card_gives_their_order(runner, tmp_path, caching):
+    folder = comfyui(tmp_path / "comfy")
+    (folder / TRANSFORMER).unlink()
+    merged = (folder / TRANSFORMER).with_stem("minimax_h3_fl2va")
+    shutil.copyfile(fl2va(tmp_path / "minimax") / "FL2VA/transformer/a.safetensors", merged)
+    with pytest.raises(h3run.InputError, match=r'minimax_h3_fl2va.safetensors: the order .* qkv_order = "interleaved"'):
+        h3run.Runner(folder, "cpu")
+
+    made = {}
+    for order in ("stacked", "interleaved"):  # the wrong one first: the cache must not give its pass to the right one
+        say_order(folder, order)
+        made[order] = h3run.Runner(folder, "cpu").generate(small(), tmp_path / f"{order}.mp4", save_latents=True)
+    wrong, ours = (load_file(RunFiles(run.video).latents)["video"] for run in made.values())
+    right = one_pass(runner, small()).video_latents
+    assert relative_error(ours, right) < TOLERANCE < 0.01 < relative_error(wrong, right)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_renamed_file_of_comfyuis_is_known_by_its_hash(runner, tmp_path, monkeypatch, known):
+    file = (comfyui(tmp_path) / TRANSFORMER).rename((tmp_path / TRANSFORMER).with_stem("minimax_h3_small"))
+    pin, listed = load_pin(), {"size": file.stat().st_size} | ({"sha256": file_sha256(file)} if known else {})
+    changed = pin.model_copy(update={"stacked": [pin.stacked[0].model_copy(update=listed)]})
+    monkeypatch.setattr("h3run.loader.qkv_order.load_pin", lambda: changed)
+    if known:
+        ours, right = (one_pass(it, small()).video_latents for it in (h3run.Runner(tmp_path, "cpu"), runner))
+        assert relative_error(ours, right) < TOLERANCE
+    else:
+        with pytest.raises(h3run.InputError, match="order of its q, k and v is not known"):
+            h3run.Runner(tmp_path, "cpu")
+
+
+def test_comfyuis_name_beside_minimaxs_config_settles_nothing(tmp_path):
+    write_json(comfyui(tmp_path) / "diffusion_models/config.json", {"_class_name": "MiniMaxH3DiTModel"})
+    with pytest.raises(h3run.InputError, match="ComfyUI's name, but MiniMax's config"):
+        h3run.Runner(tmp_path, "cpu")
+
+
+def test_minimaxs_names_in_the_diffusers_layout_need_an_order_too(runner, own_model, tmp_path):
+    for path in own_model.glob("transformer/*.safetensors*"):
+        path.unlink()
+    shutil.copy(fl2va(tmp_path / "minimax") / "FL2VA/transformer/a.safetensors", own_model / "transformer")
+    with pytest.raises(h3run.InputError, match="order of its q, k and v is not known"):
+        h3run.Runner(own_model, "cpu")
+    say_order(own_model, "interleaved")
+    ours, right = (one_pass(it, small()).video_latents for it in (h3run.Runner(own_model, "cpu"), runner))
+    assert (ours == right).all()
 
 
 def test_fl2va_is_found_in_upstreams_checkout_and_a_card_may_mix_layouts(runner, tmp_path):

@@ -1,6 +1,7 @@
 """A model folder in the diffusers layout, or MiniMax's FL2VA/: which of its files a run reads, and its configs."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -70,6 +71,14 @@ def read_json(path: Path) -> dict[str, Any]:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def is_gguf(path: Path) -> bool:
+    """By its content, since people rename them to get past a file picker."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def is_model_file(name: str) -> bool:

@@ -1,13 +1,13 @@
 """From a folder or a model card to its files, in whichever layout they are. Nothing here asks the Hub."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from h3run.documents import Document, errors_in, parse_toml, read_text, validate
 from h3run.errors import InputError
+from h3run.loader import comfyui
 from h3run.loader.folder import (
     CONFIG_FILES,
     FL2VA,
@@ -17,10 +17,12 @@ from h3run.loader.folder import (
     WEIGHTED,
     Configs,
     is_config,
+    is_gguf,
     is_model_file,
     needed_files,
     read_json,
 )
+from h3run.loader.qkv_order import QkvOrder, minimax_config_beside
 from h3run.resources import PACKAGE
 from h3run.schedule.timeline import Defaults
 
@@ -29,12 +31,6 @@ CARD_FILE = "h3run.toml"
 
 # From upstream's checkout, where its README has FL2VA/ put.
 _UPSTREAMS_WAY = ("DiffSynth-Studio-h3-v2", "models", "MiniMax", "MiniMax-H3")
-_COMFYUI_FILES = {
-    "transformer": (("diffusion_models", "unet"), r"minimax.?h3"),
-    "text_encoder": (("text_encoders", "clip"), r"minimax.?h3"),
-    "vae": (("vae",), r"minimax.?h3.*video"),
-    "audio_vae": (("vae",), r"minimax.?h3.*audio"),
-}
 _OTHER_MODEL = "{} is Ref2VA, another model with the same names and sizes. H3-World was trained on FL2VA"
 
 
@@ -50,6 +46,8 @@ class Card(Document):
     audio_vae: Path | None = None
     configs: Path | None = None
     """A folder in the diffusers layout, whose small files are used in place of the real model's."""
+    qkv_order: QkvOrder | None = None
+    """Of a transformer under MiniMax's names: head by head as in FL2VA/, or stacked as in ComfyUI's files."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,12 @@ class ModelFiles:
     configs_folder: Path | None  # in the diffusers layout. None: FL2VA's own configs, or else the pinned ones
     fl2va: Path | None = None
     is_comfyui: bool = False
-    is_interleaved: bool = False  # whether the transformer's fused q, k and v go head by head, which no shape shows
     card: Card = field(default_factory=Card)
+
+    @property
+    def has_minimax_config(self) -> bool:
+        """For its transformer."""
+        return bool(self.fl2va or minimax_config_beside(self.parts["transformer"][0]))
 
     def own_configs(self) -> Configs | None:
         if self.configs_folder:
@@ -75,11 +77,20 @@ class ModelFiles:
         named |= {name: folder / name for name in filter(is_config, _names_in(folder, CONFIG_FILES))}
         return replace(self, named=named, configs_folder=folder)
 
+    def with_card(self, card: Card) -> "ModelFiles":
+        """The same bytes in another order of q, k and v are another model, so the names in its identity differ."""
+        files, usual_order = replace(self, card=card), "interleaved" if self.has_minimax_config else "stacked"
+        if card.qkv_order not in (None, usual_order):
+            marks = dict.fromkeys(self.parts["transformer"], f" ({card.qkv_order})")
+            files = replace(files, named={name + marks.get(path, ""): path for name, path in self.named.items()})
+        return files.with_configs(card.configs) if card.configs else files
+
 
 def find_model(model: str | Path) -> ModelFiles:
     place = PACKAGE / MINI if model == MINI else Path(model).expanduser().absolute()
     is_card = place.is_file() and place.suffix.lower() == ".toml"
     if not (is_card or place.is_dir()):
+        _refuse_gguf(place)
         raise InputError(
             f"the model {str(model)!r} is not a folder or a .toml card. Give one of those, {COMPACT!r} or {MINI!r}, "
             "or leave it out for the pinned model"
@@ -95,7 +106,7 @@ def find_model(model: str | Path) -> ModelFiles:
         files = in_diffusers_layout(folder, _names_in(folder, CONFIG_FILES))
     elif fl2va:
         files = replace(in_fl2va_layout(fl2va, [FL2VA_INDEX, *_names_in(fl2va, FL2VA_FOLDERS)]), folder=folder)
-    elif any(_comfyui_candidates(folder, part) for part in WEIGHTED):
+    elif (folder / comfyui.EXTRA_PATHS_FILE).is_file() or any(comfyui.candidates(folder, part) for part in WEIGHTED):
         files = _single_files(folder, card)
     elif (folder / "Ref2VA").is_dir():
         raise InputError(_OTHER_MODEL.format(folder / "Ref2VA"))
@@ -104,8 +115,7 @@ def find_model(model: str | Path) -> ModelFiles:
             f"{folder} has no FL2VA/, none of ComfyUI's MiniMax-H3 files, and is not a model in the diffusers layout: "
             f"it lacks {', '.join(_missing_configs(folder))}"
         )
-    files = replace(files, card=card)
-    return files.with_configs(card.configs) if card.configs else files
+    return files.with_card(card)
 
 
 def in_diffusers_layout(folder: Path, names: list[str]) -> ModelFiles:
@@ -118,7 +128,7 @@ def in_fl2va_layout(folder: Path, names: list[str]) -> ModelFiles:
     found = _present(folder, [name for name in names if is_model_file(f"{FL2VA}/{name}")])
     parts = {part: _shards(folder / place, found) for part, place in FL2VA_PARTS.items()}
     named = {f"{FL2VA}/{name}": path for name, path in found.items()}
-    return ModelFiles(folder, parts, named, None, fl2va=folder, is_interleaved=True)
+    return ModelFiles(folder, parts, named, None, fl2va=folder)
 
 
 def of_single_files(folder: Path, chosen: Mapping[str, Path]) -> ModelFiles:
@@ -133,17 +143,17 @@ def of_single_files(folder: Path, chosen: Mapping[str, Path]) -> ModelFiles:
             parts[part] = _shards(path, found)
             named |= {f"{part}/{name}": file for name, file in found.items()}
         else:
+            _refuse_gguf(path)
             parts[part], named[f"{part}.safetensors"] = [path], path
 
     transformer = parts["transformer"][0]
     if "ref2va" in transformer.name.lower():
         raise InputError(_OTHER_MODEL.format(transformer))
     _refuse_ref2va(transformer.parent.parent)
-    config = transformer.with_name("config.json")
-    if is_interleaved := config.is_file() and read_json(config).get("_class_name") == "MiniMaxH3DiTModel":
+    if config := minimax_config_beside(transformer):
         named[f"{FL2VA}/transformer/config.json"] = config
     is_comfyui = any(path.is_file() for path in chosen.values())
-    return ModelFiles(folder, parts, named, None, is_comfyui=is_comfyui, is_interleaved=is_interleaved)
+    return ModelFiles(folder, parts, named, None, is_comfyui=is_comfyui)
 
 
 def _read_card(path: Path) -> Card:
@@ -155,15 +165,13 @@ def _read_card(path: Path) -> Card:
 def _single_files(folder: Path, card: Card) -> ModelFiles:
     """Those that the card does not name are looked for as ComfyUI keeps them."""
     candidates = {
-        part: [named] if (named := getattr(card, part)) else _comfyui_candidates(folder, part) for part in WEIGHTED
+        part: [named] if (named := getattr(card, part)) else comfyui.candidates(folder, part) for part in WEIGHTED
     }
     if missing := [part for part, paths in candidates.items() if not paths]:
         raise InputError(
-            f"found no {missing[0]} for MiniMax-H3 in {folder}, where ComfyUI has it in "
-            f"{_COMFYUI_FILES[missing[0]][0][0]}/. If it is elsewhere or renamed, name it in a model card"
+            f"found no {missing[0]} for MiniMax-H3 {comfyui.where_it_looked(folder, missing[0])}. "
+            "If it is elsewhere or renamed, name it in a model card"
         )
-    usable = [path for path in candidates["transformer"] if "ref2va" not in path.name.lower()]
-    candidates["transformer"] = usable or candidates["transformer"][:1]
     if any(len(paths) > 1 for paths in candidates.values()):
         lines = [
             f"{'# ' if index else ''}{part} = {json.dumps(path.as_posix(), ensure_ascii=False)}"
@@ -177,17 +185,6 @@ def _single_files(folder: Path, card: Card) -> ModelFiles:
     return of_single_files(folder, {part: paths[0] for part, paths in candidates.items()})
 
 
-def _comfyui_candidates(folder: Path, part: str) -> list[Path]:
-    places, pattern = _COMFYUI_FILES[part]
-    files = (
-        path
-        for root in (folder, folder / "models")
-        for place in places
-        for path in (root / place).rglob("*.safetensors")
-    )
-    return sorted(path for path in files if re.search(pattern, path.name.lower()) and not path.name.startswith("."))
-
-
 def _fl2va_in(folder: Path) -> Path | None:
     below = [folder.joinpath(*_UPSTREAMS_WAY[start:], FL2VA) for start in range(len(_UPSTREAMS_WAY) + 1)]
     is_one_itself = (folder / "video_vae").is_dir() or folder.name in (FL2VA, "Ref2VA")
@@ -198,6 +195,14 @@ def _refuse_ref2va(folder: Path) -> None:
     index = read_json(folder / FL2VA_INDEX) if (folder / FL2VA_INDEX).is_file() else {}
     if folder.name == "Ref2VA" or index.get("_minimax_h3", {}).get("partition", "fl2va") != "fl2va":
         raise InputError(_OTHER_MODEL.format(folder))
+
+
+def _refuse_gguf(path: Path) -> None:
+    if is_gguf(path):
+        raise InputError(
+            f"{path} is a GGUF file, which h3run does not read. Use ComfyUI's .safetensors files, or `model` "
+            f"{COMPACT}: the 8-bit and 4-bit ones among those, which `h3run download --model {COMPACT}` fetches"
+        )
 
 
 def _missing_configs(folder: Path) -> list[str]:

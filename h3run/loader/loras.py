@@ -6,6 +6,7 @@ from pathlib import Path
 
 from h3run.errors import InputError
 from h3run.loader import hub
+from h3run.loader.folder import is_gguf
 from h3run.loader.lora_choices import TURBO
 from h3run.loader.pin import load_pin
 
@@ -25,7 +26,7 @@ def further_lora(name: str, strength: float) -> LoraFile:
         return LoraFile(TURBO, hub.fetch(load_pin().turbo, load_pin().turbo.file), strength)
     if not (path := Path(name).expanduser().absolute()).is_file():
         raise InputError(f"the LoRA {name!r} is not a file. Give FILE, FILE:STRENGTH or {TURBO!r}")
-    return LoraFile(str(path), path, strength)
+    return LoraFile(str(path), _not_gguf(path), strength)
 
 
 def checkpoint_file(model_folder: Path, checkpoint: str | Path | None) -> Path | None:
@@ -48,4 +49,10 @@ def default_checkpoint(model_folder: Path) -> Path:
 def _existing_checkpoint(checkpoint: str | Path) -> Path:
     if not (path := Path(checkpoint).expanduser().absolute()).is_file():
         raise InputError(f"the checkpoint {str(checkpoint)!r} is not a file. Give a LoRA's path, or {NO_LORA!r}")
+    return _not_gguf(path)
+
+
+def _not_gguf(path: Path) -> Path:
+    if is_gguf(path):
+        raise InputError(f"{path} is a GGUF file, which h3run does not read. Use the LoRA's .safetensors file")
     return path

@@ -31,6 +31,7 @@ class Pin(BaseModel, frozen=True):
     lora: HashedFile
     turbo: Turbo
     compact: dict[str, HashedFile]
+    stacked: tuple[HashedFile, ...] = ()
 
 
 @cache

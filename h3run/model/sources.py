@@ -12,12 +12,14 @@ from h3run.errors import H3RunError
 from h3run.loader.lora_choices import TURBO
 from h3run.loader.loras import LoraFile, default_checkpoint
 from h3run.loader.pin import load_pin
+from h3run.loader.qkv_order import qkv_order
 from h3run.loader.weights import Weights
 from h3run.model import renaming
 from h3run.model.comfy_quant import QuantizedShards
 from h3run.model.lora import LoraSource
 from h3run.model.shards import Shards
 from h3run.model.tensors import TensorSource
+from h3run.progress import Progress, silent
 
 # A tensor that only MiniMax's own names, or ComfyUI's, have.
 _FOREIGN_NAMES = {
@@ -27,23 +29,25 @@ _FOREIGN_NAMES = {
 }
 
 
-def open_sources(weights: Weights) -> dict[str, TensorSource]:
+def open_sources(weights: Weights, progress: Progress = silent) -> dict[str, TensorSource]:
     sources: dict[str, TensorSource] = {
         part: QuantizedShards(Shards(paths)) for part, paths in weights.files.parts.items()
-    }
-    configs = weights.configs.parts
-    rules = {
-        "transformer": renaming.transformer_rule(
-            _with_defaults(MiniMaxH3Transformer3DModel, configs["transformer"]), weights.files.is_interleaved
-        ),
-        "text_encoder": renaming.text_encoder_rule,
-        "vae": renaming.vae_rule(_with_defaults(AutoencoderKLMiniMaxH3, configs["vae"])),
     }
     for part, foreign_name in _FOREIGN_NAMES.items():
         if foreign_name in sources[part].shapes:
             with errors_in(weights.files.parts[part][0]):
-                sources[part] = renaming.Renamed(sources[part], rules[part])
+                sources[part] = renaming.Renamed(sources[part], _rule(part, weights, progress))
     return sources
+
+
+def _rule(part: str, weights: Weights, progress: Progress) -> renaming.Rule:
+    files, config = weights.files, weights.configs.parts[part]
+    if part == "transformer":
+        order = qkv_order(files.parts[part], files.card.qkv_order, files.has_minimax_config, progress)
+        return renaming.transformer_rule(_with_defaults(MiniMaxH3Transformer3DModel, config), order == "interleaved")
+    if part == "vae":
+        return renaming.vae_rule(_with_defaults(AutoencoderKLMiniMaxH3, config))
+    return renaming.text_encoder_rule
 
 
 def open_loras(weights: Weights) -> list[LoraSource]:
