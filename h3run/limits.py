@@ -23,6 +23,7 @@ RUNS = 1_000_000
 # The server's. docs/server.md states these.
 UPLOAD_BYTES = 32 * 2**20
 TIMELINE_BYTES = 2**20
+FORM_FIELDS = 10_000
 WAITING_JOBS = 500
 JOB_SECONDS = 300
 JOB_WORK = 30  # in passes of 832×480, 124 frames and 50 steps

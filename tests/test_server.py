@@ -4,23 +4,25 @@ import base64
 import json
 import shutil
 import socket
-import sqlite3
 import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
+import httpx
 import numpy as np
 import pytest
 from support import EXAMPLES, ON_MINI, segments
 
 import h3run
 from benchmarks.serving import IMAGE, TOKEN, Server
-from h3run import limits
 from h3run.model.processes import is_gone
 from h3run.record.frames import read_frames
-from h3run.server.queue import Queue, QueueFull
 
 pytestmark = pytest.mark.xdist_group("server")
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
 
+ALLOWED = "localhost"
 SHORT = json.dumps({"preset": "pan-left", "num_frames": 22, "steps": 2})
 DATA_URL = "data:image/png;base64," + base64.b64encode(IMAGE.read_bytes()).decode()
 HOSTILE = '</q><img src=x onerror="window.hacked = 1"><script>window.hacked = 1</script>\n& "so"'
@@ -28,7 +30,7 @@ HOSTILE = '</q><img src=x onerror="window.hacked = 1"><script>window.hacked = 1<
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    running = Server(tmp_path_factory.mktemp("server"))
+    running = Server(tmp_path_factory.mktemp("server"), "--allow-host", ALLOWED)
     yield running
     workers = running.workers
     assert running.stop() == 143 and all(is_gone(worker.pid) for worker in workers)
@@ -128,6 +130,7 @@ def test_only_its_own_users_and_pages_are_answered(server, headers, status):
         ({"size": "1920x1088", "timeline": {"preset": "back", "steps": 500}}, "as much work as", "timeline"),
         ({"timeline": {"clauses": ["a"] * 7}}, "too short", None),
         ({"timeline": {"frames": [None] * 600_000}}, "limit of 1 MiB", None),
+        ({"size": "64x32", "width": 96}, "says otherwise", "size"),
         ({"sedd": 1}, "unknown field", None),
     ],
 )
@@ -181,23 +184,91 @@ def test_jobs_go_on_from_their_last_pass_when_the_worker_or_the_server_is_killed
     assert made(server, waiting) and is_gone(worker.pid)
 
 
-def test_the_queue_gives_up_on_what_keeps_killing_the_worker_and_has_a_limit(tmp_path, monkeypatch):
-    queue = Queue(tmp_path)
-    monkeypatch.setattr(limits, "WAITING_JOBS", 2)
-    for name in ("video_a", "video_b", "video_c"):
-        queue.folder(name).mkdir()
-    queue.add("video_a", {}), queue.add("video_b", {})
-    with pytest.raises(QueueFull):
-        queue.add("video_c", {})
-    for has_died in (True, False, False, True, True):
-        assert queue.take_next().id == "video_a"
-        queue.take_back(has_died)
-    assert queue.get("video_a").error["code"] == "worker_died" and queue.take_next().id == "video_b"
-    queue.tidy()
-    assert not queue.folder("video_c").exists() and queue.folder("video_b").exists()
-    sqlite3.connect(tmp_path / ".server/queue.sqlite").execute("PRAGMA user_version = 2")
-    with pytest.raises(h3run.InputError, match="a later h3run's"):
-        Queue(tmp_path)
+def traces(server, *texts):
+    files = [path for path in server.out.parent.rglob("*") if path.is_file()]
+    return [path for path in files if any(text.encode() in path.read_bytes() for text in texts)]
+
+
+def test_a_deleted_job_leaves_nothing_but_what_another_needs(server):
+    def kept_files():
+        return {path for path in server.out.parent.rglob("*") if path.is_file() and "digests" not in path.parts}
+
+    made(server, server.create(timeline=SHORT, seed=40))
+    before = kept_files()
+    written = {"clauses": ["the man walks on past a secret door"] * 7, "steps": 2}
+    first, twin = (made(server, server.create(prompt="Secret one.", timeline=SHORT))["id"] for _ in range(2))
+    others = [
+        made(server, server.create(prompt="Secret two.", timeline=json.dumps(written)))["id"],
+        server.create(prompt="Secret three.", timeline=json.dumps(json.loads(SHORT) | {"cfg_scale": 1e39})).json()[
+            "id"
+        ],
+    ]
+    assert server.wait_for(others[1])["status"] == "failed"
+    server.client.get(f"/v1/videos/{twin}/evaluation").raise_for_status()
+    server.client.delete(f"/v1/videos/{first}").raise_for_status()
+    again = made(server, server.create(prompt="Secret one.", timeline=SHORT))["id"]
+    assert server.client.get(f"/v1/videos/{again}/record").json()["result"]["passes"][0]["reused"]
+
+    endless = {"preset": "pan-left", "duration": 290, "steps": 2}
+    running, queued = (
+        server.create(prompt="Secret four.", timeline=json.dumps(endless)).json()["id"] for _ in range(2)
+    )
+    server.wait_for(running, passes_done=2)
+    assert traces(server, "Secret")
+    for video in (queued, running, twin, again, *others):
+        server.client.delete(f"/v1/videos/{video}").raise_for_status()
+    last = made(server, server.create(timeline=SHORT, seed=40))["id"]  # so the worker has let go of them all
+    server.client.delete(f"/v1/videos/{last}").raise_for_status()
+    assert not traces(server, "Secret", "secret door") and kept_files() <= before
+
+
+def test_a_token_that_was_given_is_not_printed_and_the_folder_is_private(server):
+    assert server.address == f"http://127.0.0.1:{server.port}/"
+    assert [folder.stat().st_mode & 0o777 for folder in (server.out, server.out / ".server")] == [0o700, 0o700]
+
+
+def test_head_gives_what_get_gives_less_the_content(server):
+    video = made(server, server.create(timeline=SHORT, seed=41))["id"]
+    for path in ("/health", "/v1/models", *(f"/v1/videos/{video}{part}" for part in ("", "/content", "/lanes"))):
+        head, whole = server.client.head(path), server.client.get(path)
+        assert (head.status_code, head.content, int(head.headers["content-length"])) == (200, b"", len(whole.content))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_openais_client_sends_a_timeline_as_an_object_and_other_clients_fields(server):
+    from openai import BadRequestError, NotFoundError, OpenAI, omit
+
+    client = OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=TOKEN)
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("mini").id] == ["mini"]
+    with pytest.raises(NotFoundError):
+        client.models.retrieve("sora-2")
+
+    def create(**more):
+        return client.videos.create(prompt="Lights.", input_reference=IMAGE, extra_body=more)
+
+    def timeline_of(video):
+        assert client.videos.poll(video.id, poll_interval_ms=20).status == "completed"
+        return server.client.get(f"/v1/videos/{video.id}/record").json()["request"]["timeline"]
+
+    timeline = segments(*((at / 4, at / 4 + 0.25, ["W", "", "W+J"][at % 3]) for at in range(9)), cfg_scale=1.5)
+    first = create(timeline=timeline, user="ann", num_inference_steps=2, width=96, height=32)
+    assert timeline_of(first).items() >= (timeline | {"steps": 2, "width": 96, "height": 32}).items()
+    clauses = [f"the man walks on and on {count}" for count in range(7)]
+    more = {"video": {"id": first.id}, "timeline": {"clauses": clauses}, "num_inference_steps": 1, "user": "ann"}
+    take = client.videos.extend(
+        prompt="On.", seconds=omit, video=omit, extra_body=more
+    )  # its own `video` takes only files
+    assert timeline_of(take).items() >= {"clauses": clauses, "steps": 1}.items()
+
+    # The client drops each None, and any "" that starts a list or a column.
+    for lossy in (
+        {"frames": ["", "", *"W" * 30]},
+        {"slots": ["W", None, None, None, None, None, *"W" * 6]},
+        segments((0, 1, ""), (1, 2, "W")),
+        segments((0, 1, []), (1, 2, ["W", "J"])),
+    ):
+        with pytest.raises(BadRequestError, match="as JSON text"):
+            create(timeline=lossy)
 
 
 def test_a_folder_or_a_port_that_is_taken_is_named(server, cli):
@@ -224,10 +295,11 @@ def page(server):
         opened, errors, requests = browser.new_page(), [], []
         opened.on("pageerror", lambda error: errors.append(error))
         opened.on("request", lambda request: requests.append(request.url))
-        opened.goto(server.address)
+        opened.goto(f"{server.address}#token={TOKEN}")
         opened.wait_for_selector("#stage img")
         yield opened
-        assert not errors and all(url.removeprefix("blob:").startswith("http://127.0.0.1") for url in requests)
+        own = ("http://127.0.0.1:", f"http://{ALLOWED}:")
+        assert not errors and all(url.removeprefix("blob:").startswith(own) for url in requests)
         browser.close()
 
 
@@ -305,3 +377,44 @@ def test_bars_are_edited_by_pointer_and_keyboard_and_a_reload_keeps_them(page):
     expect(page.locator("#shot .error:visible")).to_contain_text("100 is not a multiple of 32")
     page.set_input_files("#timeline-file", EXAMPLES / "long.json")
     expect(page.locator("#cost")).to_contain_text("3 passes")
+
+
+@contextmanager
+def proxy_to(server):
+    """As nginx does by default, it replaces `Host`. Gives its port."""
+
+    class Forwarding(BaseHTTPRequestHandler):
+        def do_GET(self):
+            headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
+            content = self.rfile.read(int(self.headers.get("content-length", 0)))
+            answer = client.request(self.command, self.path, headers=headers, content=content)
+            self.send_response(answer.status_code)
+            self.send_header("Content-Type", answer.headers["content-type"])
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        def do_POST(self):
+            self.do_GET()
+
+    client = httpx.Client(base_url=server.address, trust_env=False)
+    with client, ThreadingHTTPServer(("127.0.0.1", 0), Forwarding) as proxy:
+        Thread(target=proxy.serve_forever).start()
+        try:
+            yield proxy.server_port
+        finally:
+            proxy.shutdown()
+
+
+@needs_chromium
+def test_behind_a_proxy_the_studio_works_at_an_allowed_name_and_says_so_at_another(server, page):
+    from playwright.sync_api import expect
+
+    with proxy_to(server) as port:
+        page.goto(f"http://127.0.0.1:{port}/#token={TOKEN}")
+        expect(page.locator("#connection.waiting")).to_contain_text("--allow-host can add it")
+        page.goto(f"http://{ALLOWED}:{port}/")
+        page.fill("#token", TOKEN)
+        page.keyboard.press("Enter")
+        expect(page.locator("#cost")).to_contain_text("1 pass")
+        expect(page.locator("#connection:not(.waiting)")).to_have_text("mini")
+        page.goto("about:blank")

@@ -1,26 +1,35 @@
 """h3run serve"""
 
 import json
+import logging
 import os
 import secrets
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
 from h3run.cli import options
 from h3run.cli.launching import take_place
-from h3run.cli.output import say
+from h3run.cli.output import SayHandler, say
 from h3run.cli.progress import ProgressLines
 from h3run.cli.stopping import STOPPING
 from h3run.model.processes import is_gone
-from h3run.progress import cancellable
+from h3run.progress import cancellable, log
 
 _WORKERS_NICENESS = 5  # so that the page answers on a machine with few cores
+
+
+class _BestEffortLog(SayHandler):
+    """A log on a full disk must not end the server."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            super().emit(record)
 
 
 def serve(
@@ -40,18 +49,21 @@ def serve(
     from h3run.server.served import Served
 
     out, served = out.expanduser().absolute(), Served.of(model.given())
-    token = os.environ.get("H3RUN_TOKEN", "").strip() or secrets.token_urlsafe(24)
+    given_token = os.environ.get("H3RUN_TOKEN", "").strip()
+    token = given_token or secrets.token_urlsafe(24)
     worker = [sys.executable, "-m", "h3run", "work", str(out), json.dumps(model.given()), str(os.getpid())]
 
     def announce(bound_port: int) -> None:
         name = "127.0.0.1" if host in ("0.0.0.0", "::", "") else f"[{host}]" if ":" in host else host
-        say(*filter(None, [served.notice]), f"Videos go to {out}. The studio:")
-        print(f"http://{name}:{bound_port}/#token={quote(token, safe='')}", flush=True)
+        studio = "The studio, which asks for H3RUN_TOKEN" if given_token else "The studio"
+        say(*filter(None, [served.notice]), f"Videos go to {out}. {studio}:")
+        print(f"http://{name}:{bound_port}/" + ("" if given_token else f"#token={token}"), flush=True)
         if not is_loopback(host):
             say(
                 f"It listens on {host or 'every address'}, unencrypted. Reach it through a tunnel or a trusted network."
             )
 
+    log.handlers = [_BestEffortLog()]
     worker += [] if gpus is None else [f"--gpus={gpus}"]
     raise typer.Exit(app.serve(out, served, worker, (host, port), allow_host or (), token, announce))
 
@@ -59,14 +71,14 @@ def serve(
 def work(out: Path, runner_options: str, server: int, gpus: options.Gpus = None) -> None:
     """The server's worker. Only the server starts it."""
     threading.Thread(target=_end_with, args=[server], daemon=True).start()
+    log.handlers = [_BestEffortLog()]
     take_place(gpus)
     if hasattr(os, "nice"):
         os.nice(_WORKERS_NICENESS)
     from h3run.server import worker
-    from h3run.server.queue import Queue
     from h3run.server.supervisor import worker_lock
 
-    with worker_lock(queue := Queue(out)):
+    with worker_lock(queue := worker.PatientQueue(out)):
         worker.work(queue, json.loads(runner_options), cancellable(ProgressLines(), STOPPING), STOPPING)
 
 

@@ -18,6 +18,7 @@ from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.planner import checked_length
 from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import Defaults, Timeline
+from h3run.server.disk import require_space
 from h3run.server.job_folder import JobFolder
 from h3run.server.lanes import lanes_of
 from h3run.server.orders import ShotOrder, TakeOrder
@@ -29,9 +30,7 @@ _USUAL = Defaults()
 
 
 def admit_shot(queue: Queue, served: Served, order: ShotOrder) -> Entry:
-    width, height = order.size or (None, None)
-    given = order.overrides | {"first_frame": order.input_reference, "width": width, "height": height}
-    timeline = load_timeline(_FORWARD if order.timeline is None else order.timeline, **given)
+    timeline = load_timeline(_FORWARD if order.timeline is None else order.timeline, **order.overrides)
     if timeline.prompt is None:
         raise InputError("prompt: is missing")
     if timeline.first_frame is None:
@@ -96,12 +95,14 @@ def _add(queue: Queue, served: Served, job: Job, parent: str | None, write: Call
         )[:16],
         "notes": job.remarks,
     }
+    model_id = next(iter(queue.worker_state.get("model_ids", ())), None) or served.files_id()
+    require_space(queue.own_folder, job.disk_bytes)
     folder = JobFolder(queue.folder(name))
     try:
         folder.path.mkdir()
         write(folder)
         folder.lanes.write_text(lanes_of(plan, job.parent).model_dump_json(), encoding="utf-8")
-        return queue.add(name, facts | settings)
+        return queue.add(name, facts | settings, model_id)
     except BaseException:
         shutil.rmtree(folder.path, ignore_errors=True)
         raise

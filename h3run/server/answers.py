@@ -1,18 +1,27 @@
 """What the two halves of the API share."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import HTTPException
 from fastapi.responses import Response
+from fastapi.routing import APIRoute
 
+from h3run.server.disk import has_space
 from h3run.server.job_folder import JobFolder
 from h3run.server.queue import Entry, Queue
 
 Result = TypeVar("Result")
+
+
+class RouteWithHead(APIRoute):
+    """Answers HEAD wherever it answers GET, which FastAPI's own does not."""
+
+    def __init__(self, *arguments: Any, methods: Collection[str], **options: Any) -> None:
+        super().__init__(*arguments, methods={*methods, "HEAD"} if "GET" in methods else {*methods}, **options)
 
 
 def apart(threads: int) -> Callable[[Callable[[], Result]], Awaitable[Result]]:
@@ -34,6 +43,11 @@ def completed_entry(queue: Queue, video: str) -> Entry:
 
 def folder_of(queue: Queue, video: str) -> JobFolder:
     return JobFolder(queue.folder(entry_of(queue, video).id))
+
+
+def is_out_of_space(queue: Queue) -> bool:
+    """For the queue, or for the job that the worker waits to go on with."""
+    return not has_space(queue.own_folder, queue.worker_state.get("needed_bytes", 0))
 
 
 def small_file(path: Path, media_type: str) -> Response:

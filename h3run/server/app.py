@@ -18,12 +18,14 @@ from starlette.types import ASGIApp
 
 from h3run.errors import InputError, is_disk_full
 from h3run.record.record import before_any_path
-from h3run.server.guard import Guard, error_response, is_loopback
+from h3run.server.answers import RouteWithHead, is_out_of_space
+from h3run.server.disk import own_folder_in
+from h3run.server.guard import Guard, error_response
 from h3run.server.queue import Queue, QueueFull
 from h3run.server.served import Served
 from h3run.server.studio_api import studio_api
 from h3run.server.supervisor import Supervisor
-from h3run.server.videos_api import videos_api
+from h3run.server.videos_api import models_api, videos_api
 
 _SECONDS_FOR_LAST_ANSWERS = 2
 _PARAMS = {
@@ -45,16 +47,14 @@ def serve(
     on_listening: Callable[[int], None],
 ) -> int:
     """Until a signal stops it, or no worker can start. Gives the exit code."""
-    queue, host = Queue(out), address[0]
     try:
-        only_server = FileLock(queue.own_folder / "server.lock", blocking=False).acquire()
+        only_server = FileLock(own_folder_in(out) / "server.lock", blocking=False).acquire()
     except Timeout:
         raise InputError(f"another server is using {out}. Stop it, or choose another `out`") from None
     with only_server, _listening(address) as listener:
+        queue = Queue(out)
         supervisor = Supervisor(queue, worker_command, lambda: setattr(server, "should_exit", True))
-        app = Guard(
-            create_app(queue, served, lambda: supervisor.takes_jobs), token, [host, *names], not is_loopback(host)
-        )
+        app = Guard(create_app(queue, served, lambda: supervisor.takes_jobs), token, address[0], names)
         server = uvicorn.Server(_quiet_config(app))
         with supervisor:
             on_listening(listener.getsockname()[1])
@@ -64,12 +64,15 @@ def serve(
 
 def create_app(queue: Queue, served: Served, takes_jobs: Callable[[], bool]) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    app.router.route_class = RouteWithHead
     app.include_router(videos_api(queue, served))
+    app.include_router(models_api(served))
     app.include_router(studio_api(queue, served))
 
     @app.get("/health")
     def health() -> JSONResponse:
-        return JSONResponse({"status": "ok"}) if takes_jobs() else JSONResponse({"status": "loading"}, 503)
+        status = "disk_full" if is_out_of_space(queue) else "ok" if takes_jobs() else "loading"
+        return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
     def in_plain_words(request: Request, error: Exception) -> JSONResponse:
         if isinstance(error, HTTPException):
@@ -83,10 +86,10 @@ def create_app(queue: Queue, served: Served, takes_jobs: Callable[[], bool]) -> 
         if isinstance(error, ClientDisconnect):
             return error_response(400, "the request was cut short")
         if is_disk_full(error):
-            return error_response(507, "the server's disk is full")
+            return error_response(507, "the server's disk is full. Delete some videos or free some space, then retry")
         return error_response(500, before_any_path(f"the server failed: {type(error).__name__}: {error}"))
 
-    for kind in (HTTPException, RequestValidationError, InputError, ClientDisconnect, Exception):
+    for kind in (HTTPException, RequestValidationError, InputError, ClientDisconnect, OSError, Exception):
         app.add_exception_handler(kind, in_plain_words)
     mimetypes.add_type("text/javascript", ".js")  # Windows may say otherwise, and then no module loads
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "studio", html=True))

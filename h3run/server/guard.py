@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from h3run import limits
+from h3run.errors import InputError
 
 _ON_EVERY_ANSWER = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; "
@@ -21,6 +22,8 @@ _ON_EVERY_ANSWER = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+_USUAL_PORTS = {"http": 80, "https": 443}
+_OTHER_SITE = "other sites' pages may not use this server"
 _TOO_LARGE = f"the request is larger than the limit of {limits.UPLOAD_BYTES // 2**20} MiB"
 
 
@@ -37,11 +40,12 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """`names` are those that the server goes by besides loopback's."""
+    """The server listens on `host`. `allowed` are its further names, each with or without a port."""
 
-    def __init__(self, app: ASGIApp, token: str, names: Collection[str], is_public: bool) -> None:
-        self._app, self._token, self._is_public = app, token.encode(), is_public
-        self._names = {name.lower() for name in names}
+    def __init__(self, app: ASGIApp, token: str, host: str, allowed: Collection[str]) -> None:
+        self._app, self._token, self._is_public = app, token.encode(), not is_loopback(host)
+        self._allowed = {_name_and_port(written) for written in allowed}
+        self._names = {host.lower(), *(name for name, _ in self._allowed)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = 0
@@ -67,8 +71,11 @@ class Guard:
             return error_response(403, f"this server does not go by the name {host!r:.80}. --allow-host can add it")
         follows_a_link = headers.get("sec-fetch-mode") == "navigate" and not is_api
         is_from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not follows_a_link
-        if is_from_elsewhere or origin not in (None, f"http://{host}", f"https://{host}"):
-            return error_response(403, "other sites' pages may not use this server")
+        if is_from_elsewhere:
+            return error_response(403, _OTHER_SITE)
+        # Browsers name the origin for the page's scripts too. Those must load, so that the page can show this refusal.
+        if is_api and origin is not None and not self._is_own_page(origin, host):
+            return error_response(403, f"{_OTHER_SITE}. If {origin!r:.80} is its own address, --allow-host can add it")
         scheme, _, token = headers.get("authorization", "").partition(" ")
         is_right = scheme.lower() == "bearer" and secrets.compare_digest(token.strip().encode("latin-1"), self._token)
         if is_api and not is_right:
@@ -80,6 +87,28 @@ class Guard:
     def _is_own(self, host: str) -> bool:
         """Another site can point its own name here, but not an address."""
         with suppress(ValueError):
-            name = "" if "@" in host else urlsplit(f"//{host}").hostname or ""
+            name, _ = _name_and_port(host)
             return is_loopback(name) or name in self._names or (self._is_public and bool(ipaddress.ip_address(name)))
         return False
+
+    def _is_own_page(self, origin: str, host: str) -> bool:
+        """A proxy may replace `Host` or drop its port, so a page at an allowed name need not match it."""
+        if origin in (f"http://{host}", f"https://{host}"):
+            return True
+        with suppress(ValueError, KeyError):
+            (name, port), (host_name, host_port) = _name_and_port(origin), _name_and_port(host)
+            port = port or _USUAL_PORTS[urlsplit(origin).scheme]
+            is_another_port = name == host_name and host_port not in (None, port)
+            return (name, port) in self._allowed or ((name, None) in self._allowed and not is_another_port)
+        return False
+
+
+def _name_and_port(written: str) -> tuple[str, int | None]:
+    """Of a name or an address, with or without a port, or of a URL."""
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(written)), None
+    with suppress(ValueError):
+        parts = urlsplit(written if "://" in written else f"//{written}")
+        if parts.hostname and "@" not in written:
+            return parts.hostname, parts.port
+    raise InputError(f"{written!r:.80} is not a host's name. Give --allow-host one such as studio.example.com")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,13 @@ from h3run.record.outputs import RunFiles
 from h3run.runner.job import Job, prepare
 from h3run.runner.take import cut_video, prepare_take
 from h3run.schedule.timeline import Defaults
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Whole, but with no wait for the disk and no failure, for a file that a job can do without. Makes no folder."""
+    with suppress(OSError):
+        path.with_suffix(".part").write_bytes(content)
+        path.with_suffix(".part").replace(path)
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,11 @@ class JobFolder:
     @property
     def evaluation(self) -> Path:
         return self.path / "evaluation.json"
+
+    @property
+    def cache(self) -> Path:
+        """For the embeddings of clauses that its user wrote."""
+        return self.path / "cache"
 
     def finished_pass(self, index: int) -> Path:
         return self.path / f"pass-{index}.mp4"
@@ -58,6 +71,7 @@ class JobFolder:
         inputs = self._asked, self._image, self._parent.video, self._parent.record
         for path in (*inputs, self.sketch, *self.path.glob("pass-*.mp4")):
             path.unlink(missing_ok=True)
+        shutil.rmtree(self.cache, ignore_errors=True)
 
     @property
     def _asked(self) -> Path:

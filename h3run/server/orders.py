@@ -5,15 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from fastapi import HTTPException, Request
 from pydantic import BeforeValidator, PlainValidator
 
 from h3run import limits
 from h3run.documents import Document, errors_in, lower_names, parse_json
 from h3run.errors import InputError
-from h3run.schedule.timeline import DATA_URL, ImageFile, Prompt, Seed, Time
+from h3run.schedule.timeline import DATA_URL, ImageFile, Prompt, Seed, Side, Steps, Time
 
-_MOST_FORM_FIELDS = 20
 _TOO_LARGE = f"the timeline is larger than the limit of {limits.TIMELINE_BYTES // 2**20} MiB"
 
 
@@ -34,7 +32,9 @@ def timeline_fields(given: object) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError('a timeline is a JSON object, such as {"preset": "forward"}')
     fields = lower_names(fields)
-    if len(json.dumps(fields | {"first_frame": None})) > limits.TIMELINE_BYTES:
+    without_image = {name: value for name, value in fields.items() if name != "first_frame"}
+    shortest = json.dumps(without_image, separators=(",", ":"), ensure_ascii=False)
+    if len(shortest.encode(errors="replace")) > limits.TIMELINE_BYTES:
         raise InputError(_TOO_LARGE)
     return fields
 
@@ -71,16 +71,27 @@ class _Order(Document):
     timeline: Annotated[dict[str, Any] | None, _unless_null(_timeline)] = None
     seconds: Time | None = None
     seed: Seed | None = None
+    num_inference_steps: Steps | None = None
     model: str | None = None  # OpenAI's client may name one. The answer names the one that is served
+    user: str | None = None  # LiteLLM names its caller. It is not kept
 
     @property
     def overrides(self) -> dict[str, Any]:
-        return {"prompt": self.prompt, "seed": self.seed, "duration": self.seconds}
+        return {"prompt": self.prompt, "seed": self.seed, "duration": self.seconds, "steps": self.num_inference_steps}
 
 
 class ShotOrder(_Order):
     input_reference: Annotated[Any, _unless_null(_image)] = None
     size: Annotated[tuple[int, int] | None, _unless_null(_size)] = None
+    width: Side | None = None
+    height: Side | None = None
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        width, height = self.size or (self.width, self.height)
+        if self.width not in (None, width) or self.height not in (None, height):
+            raise InputError(f"size: is {width}x{height}, but width or height says otherwise. Give one or the other")
+        return super().overrides | {"first_frame": self.input_reference, "width": width, "height": height}
 
 
 def _reference(given: object) -> object:
@@ -93,20 +104,3 @@ def _reference(given: object) -> object:
 class TakeOrder(_Order):
     video: Annotated[str, BeforeValidator(_reference)]
     at: Time | None = None
-
-
-async def read_fields(request: Request) -> dict[str, Any] | bytes:
-    """A form's fields, with files as their bytes. Anything else is left to be parsed as JSON."""
-    kind = request.headers.get("content-type", "").lower()
-    if not kind.startswith(("multipart/", "application/x-www-form-urlencoded")):
-        return await request.body()
-    fields: dict[str, Any] = {}
-    most = {"max_files": _MOST_FORM_FIELDS, "max_fields": _MOST_FORM_FIELDS, "max_part_size": limits.UPLOAD_BYTES}
-    async with request.form(**most) as form:
-        for written, value in form.multi_items():
-            name, _, inner = written.removesuffix("]").partition("[")  # as in video[id]
-            if name in fields:
-                raise HTTPException(400, f"the field {name!r:.60} is given twice")
-            content = value if isinstance(value, str) else await value.read()
-            fields[name] = {inner: content} if inner else content
-    return fields

@@ -1,38 +1,58 @@
 """The jobs, in SQLite, which the server and its worker share. What is accepted here survives a kill."""
 
+import errno
 import json
 import os
 import shutil
 import sqlite3
 import threading
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from h3run import limits
+from h3run.caches import PASSES
 from h3run.errors import InputError
 from h3run.record.outputs import RunFiles
 from h3run.record.workspace import Workspace
+from h3run.server.disk import has_space, own_folder_in
+from h3run.server.job_folder import JobFolder
 
 Status = Literal["queued", "in_progress", "completed", "failed", "deleted"]
 
-_FORMAT = 1
 _MOST_DEATHS = 3  # of the worker, with no pass finished between them
-_TABLES = f"""
+_DIED = {
+    "code": "worker_died",
+    "message": f"the model's process died {_MOST_DEATHS} times on this job, as it does when RAM runs out",
+}
+# Each takes the queue from one format to the next. A job of format 1 knows its model only by name.
+_UPGRADES = (
+    """
     CREATE TABLE IF NOT EXISTS jobs (
         number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE, status TEXT, created_at INTEGER,
-        completed_at INTEGER, facts TEXT, state TEXT DEFAULT '{{}}', error TEXT, deaths INTEGER DEFAULT 0,
+        completed_at INTEGER, facts TEXT, state TEXT DEFAULT '{}', error TEXT, deaths INTEGER DEFAULT 0,
         is_held INTEGER DEFAULT 0
     );
     CREATE INDEX IF NOT EXISTS by_status ON jobs (status, number);
     CREATE TABLE IF NOT EXISTS worker (state TEXT);
-    PRAGMA user_version = {_FORMAT};
-"""
+    """,
+    """
+    ALTER TABLE jobs ADD COLUMN model_id TEXT;
+    UPDATE jobs SET model_id = 'name:' || json_extract(facts, '$.model');
+    CREATE TABLE passes (name TEXT, job TEXT, PRIMARY KEY (name, job)) WITHOUT ROWID;
+    """,
+)
 _WAITING = "status IN ('queued', 'in_progress')"
+_LOADED = "SELECT value FROM worker, json_each(worker.state, '$.model_ids')"
+_FOR_ANOTHER_MODEL = f"(EXISTS ({_LOADED}) AND model_id NOT IN ({_LOADED}))"
 _ENTRIES = f"""
     SELECT id, status, created_at, completed_at, facts, state, error,
-        CASE status WHEN 'queued' THEN (SELECT count(*) FROM jobs WHERE {_WAITING} AND number < own.number) END
+        CASE WHEN status = 'queued' AND NOT {_FOR_ANOTHER_MODEL} THEN (
+            SELECT count(*) FROM jobs WHERE {_WAITING} AND number < own.number AND NOT {_FOR_ANOTHER_MODEL}
+        ) END
     FROM jobs AS own WHERE status != 'deleted'
 """
 
@@ -52,18 +72,32 @@ class Entry:
     error: dict[str, str] | None
     jobs_ahead: int | None
 
+    @property
+    def is_for_another_model(self) -> bool:
+        """Such a job has no place in the line."""
+        return self.status == "queued" and self.jobs_ahead is None
+
 
 class Queue:
-    """Any thread may use it. A job `is_held` while the worker has it, even once it is deleted."""
+    """Any thread may use it. A job `is_held` while the worker has it, even once it is deleted.
+
+    The cache of passes is in `own_folder` too, so that no pass outlives the last job that has it.
+    """
 
     def __init__(self, out: Path) -> None:
-        self.out, self.own_folder, self._threads = out, out / ".server", threading.local()
-        self.own_folder.mkdir(parents=True, exist_ok=True)
+        self.out, self.own_folder, self._threads = out, own_folder_in(out), threading.local()
+        self._scrubbing, self._needs_scrubbing = threading.Lock(), True
         try:
-            if self._run("PRAGMA user_version")[0][0] > _FORMAT:
+            [(stored,)] = self._run("PRAGMA user_version")
+            if stored > len(_UPGRADES):
                 raise InputError(f"the queue in {out} is a later h3run's: upgrade this one, or choose another `out`")
-            self._connection.executescript(f"PRAGMA journal_mode = WAL; {_TABLES}")
-        except sqlite3.DatabaseError as error:
+            if upgrades := "".join(_UPGRADES[stored:]):
+                self._connection.executescript(
+                    f"PRAGMA journal_mode = WAL; BEGIN; {upgrades} PRAGMA user_version = {len(_UPGRADES)}; COMMIT"
+                )
+        except (sqlite3.DatabaseError, OSError) as error:
+            if not has_space(self.own_folder):
+                raise InputError(f"the disk of {out} is full, or cannot be written to. Free some space") from None
             raise InputError(
                 f"the queue in {out} cannot be opened ({error}). Move it, or choose another `out`"
             ) from None
@@ -79,19 +113,19 @@ class Queue:
         if self._run(f"SELECT count(*) FROM jobs WHERE {_WAITING}")[0][0] >= limits.WAITING_JOBS:
             raise _full()
 
-    def add(self, job: str, facts: dict[str, Any]) -> Entry:
+    def add(self, job: str, facts: dict[str, Any], model_id: str) -> Entry:
         """Its folder is written already."""
         for path in self.folder(job).iterdir():
             with path.open("r+b") as written:
                 os.fsync(written.fileno())
         added = self._run(
-            "INSERT INTO jobs (id, status, created_at, facts) SELECT ?, 'queued', ?, ? "
+            "INSERT INTO jobs (id, status, created_at, facts, model_id) SELECT ?, 'queued', ?, ?, ? "
             f"WHERE (SELECT count(*) FROM jobs WHERE {_WAITING}) < ? RETURNING created_at",
-            *(job, int(time.time()), json.dumps(facts), limits.WAITING_JOBS),
+            *(job, int(time.time()), json.dumps(facts), model_id, limits.WAITING_JOBS),
         )
         if not added:
             raise _full()
-        return self.get(job) or Entry(job, "queued", added[0][0], None, facts, {}, None, None)
+        return self.get(job) or Entry(job, "queued", added[0][0], None, facts, {}, None, 0)
 
     def get(self, job: str) -> Entry | None:
         return next(iter(self._entries("AND id = ?", job)), None)
@@ -106,20 +140,48 @@ class Queue:
         return self._entries(f"AND number {beyond} ? ORDER BY number {order} LIMIT ?", last[0][0], limit)
 
     def delete(self, job: str) -> None:
-        """If the worker has it, the worker removes its files."""
-        [(is_held,)] = self._run(
-            "UPDATE jobs SET status = 'deleted', facts = NULL, error = NULL WHERE id = ? RETURNING is_held", job
-        )
-        if not is_held:
+        """If the worker has it, the worker removes whatever it writes before it notices."""
+        change = "UPDATE jobs SET status = 'deleted', facts = NULL, error = NULL WHERE id = ?"
+        try:
+            self._run(change, job)
+        except OSError:  # on a full disk, the job's own files make room for the change
             self._remove_files(job)
+            self._run(change, job)
+        self._remove_files(job)
+        self._needs_scrubbing = True
+        self.scrub()
+
+    def scrub(self) -> None:
+        """Rewrite the database without what deleted jobs left in its pages and its log. With no room, call it again.
+
+        `secure_delete` would not do: it misses the copies that SQLite leaves when it moves rows between pages.
+        """
+        with self._scrubbing, suppress(OSError):
+            if self._needs_scrubbing and has_space(self.own_folder, 2 * self._database.stat().st_size):
+                self._needs_scrubbing, is_busy = False, True
+                try:
+                    self._run("DELETE FROM passes WHERE job IN (SELECT id FROM jobs WHERE status = 'deleted')")
+                    self._run("VACUUM")
+                    [(is_busy, _, _)] = self._run("PRAGMA wal_checkpoint(TRUNCATE)")
+                finally:
+                    if is_busy:
+                        self._needs_scrubbing = True
+
+    def open_for(self, model_ids: Sequence[str], state: dict[str, Any]) -> int:
+        """The worker is ready, with a model that has these ids. Gives the number of jobs that are for another.
+
+        The first id is its hash, and the jobs that know it by a weaker one learn that.
+        """
+        self.worker_state = state | {"is_ready": True, "model_ids": list(model_ids)}
+        self._run(f"UPDATE jobs SET model_id = ? WHERE {_WAITING} AND model_id IN ({_LOADED})", model_ids[0])
+        return self._run(f"SELECT count(*) FROM jobs WHERE {_WAITING} AND {_FOR_ANOTHER_MODEL}")[0][0]
 
     def take_next(self) -> Entry | None:
-        if not self._run("SELECT 1 FROM jobs WHERE status = 'queued' LIMIT 1"):
+        """The first that is for the worker's model."""
+        first = f"SELECT number FROM jobs WHERE status = 'queued' AND model_id IN ({_LOADED}) ORDER BY number LIMIT 1"
+        if not self._run(first):
             return None
-        taken = self._run(
-            "UPDATE jobs SET status = 'in_progress', is_held = 1 "
-            "WHERE number = (SELECT min(number) FROM jobs WHERE status = 'queued') RETURNING id"
-        )
+        taken = self._run(f"UPDATE jobs SET status = 'in_progress', is_held = 1 WHERE number = ({first}) RETURNING id")
         if taken and (entry := self.get(taken[0][0])) is None:
             self.finish(taken[0][0], None)
         return entry if taken else None
@@ -128,6 +190,10 @@ class Queue:
         """False once it is no longer wanted."""
         change = "UPDATE jobs SET state = ? WHERE id = ? AND status = 'in_progress' RETURNING 1"
         return bool(self._run(change, json.dumps(state), job, is_durable=False))
+
+    def claim_pass(self, job: str, name: str) -> None:
+        """Keep a pass in the cache for as long as this job is."""
+        self._run("INSERT OR IGNORE INTO passes VALUES (?, ?)", name, job, is_durable=False)
 
     def forgive_deaths(self, job: str) -> None:
         self._run("UPDATE jobs SET deaths = 0 WHERE id = ?", job, is_durable=False)
@@ -144,23 +210,27 @@ class Queue:
 
     def take_back(self, has_died: bool) -> None:
         """With no worker running: queue again what the last one held, unless that is what keeps killing it."""
-        for job, status, deaths in self._run(
-            "UPDATE jobs SET deaths = deaths + ? WHERE is_held RETURNING id, status, deaths", has_died
+        ending = f"status = 'in_progress' AND deaths + ?1 >= {_MOST_DEATHS}"
+        for job, status in self._run(
+            f"UPDATE jobs SET is_held = 0, deaths = deaths + ?1, error = iif({ending}, ?2, NULL), "
+            f"completed_at = iif({ending}, ?3, NULL), "
+            f"status = CASE WHEN {ending} THEN 'failed' WHEN status = 'in_progress' THEN 'queued' ELSE status END "
+            "WHERE is_held RETURNING id, status",
+            *(has_died, json.dumps(_DIED), int(time.time())),
         ):
-            if status == "in_progress" and deaths < _MOST_DEATHS:
-                self._run("UPDATE jobs SET status = 'queued', is_held = 0 WHERE id = ? AND status = ?", job, status)
-            else:
-                message = f"the model's process died {deaths} times on this job, as it does when RAM runs out"
-                self.finish(job, {"code": "worker_died", "message": message})
+            if status == "deleted":
+                self._remove_files(job)
 
     def tidy(self) -> None:
-        """Before anything else runs: remove what a kill left of a job that was being added or deleted."""
+        """Before anything else runs: remove what a kill left of a job that was being added, finished or deleted."""
         known = dict(self._run("SELECT id, status FROM jobs"))
         for folder in self.own_folder.glob("video_*"):
             if known.get(folder.name) == "deleted":
                 self._remove_files(folder.name)
             elif folder.name not in known:
                 shutil.rmtree(folder, ignore_errors=True)
+            elif known[folder.name] == "completed":
+                JobFolder(folder).drop_working_files()
 
     @property
     def worker_state(self) -> dict[str, Any]:
@@ -175,6 +245,14 @@ class Queue:
         for path in (files.video, files.record, files.first_frame, files.failure_beside_a_video):
             path.unlink(missing_ok=True)
         Workspace(files).discard()
+        claimed = "SELECT name FROM passes JOIN jobs ON id = job WHERE status != 'deleted' AND id != ?"
+        needed = {name for (name,) in self._run(claimed, job)}
+        for cache in self.own_folder.glob(f"{PASSES.name}-*"):
+            for path in cache.glob("*.safetensors"):
+                if path.name not in needed:
+                    path.unlink(missing_ok=True)
+            for scratch in cache.glob(".*/"):  # a killed worker may have been writing one of the job's passes
+                shutil.rmtree(scratch, ignore_errors=True)
         shutil.rmtree(self.folder(job), ignore_errors=True)
 
     def _entries(self, condition: str, *values: object) -> list[Entry]:
@@ -193,14 +271,29 @@ class Queue:
         ]
 
     def _run(self, statement: str, *values: object, is_durable: bool = True) -> list[Any]:
-        """Each statement is a transaction. One that is durable survives a power cut too, and waits for the disk."""
-        self._connection.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
-        return self._connection.execute(statement, values).fetchall()
+        """Each statement is a transaction. One that is durable survives a power cut too, and waits for the disk.
+
+        A failure of the disk is an OSError, as it is for any other file.
+        """
+        try:
+            self._connection.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+            return self._connection.execute(statement, values).fetchall()
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
+                raise
+            is_full = error.sqlite_errorname == "SQLITE_FULL" or not has_space(self.own_folder)
+            raise OSError(errno.ENOSPC if is_full else errno.EIO, f"the queue cannot be written: {error}") from None
+
+    @property
+    def _database(self) -> Path:
+        return self.own_folder / "queue.sqlite"
 
     @property
     def _connection(self) -> sqlite3.Connection:
         if not hasattr(self._threads, "connection"):
-            self._threads.connection = sqlite3.connect(self.own_folder / "queue.sqlite", 60, isolation_level=None)
+            connection = sqlite3.connect(self._database, 60, isolation_level=None)
+            connection.execute("PRAGMA temp_store = MEMORY")  # or VACUUM copies every prompt to /tmp
+            self._threads.connection = connection
         return self._threads.connection
 
 

@@ -3,15 +3,15 @@
 import base64
 import io
 import re
+import shutil
 from typing import Annotated, Any
 
 from anyio import to_thread
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi import Path as PathPart
 from fastapi.responses import JSONResponse, Response
 
 from h3run import limits
-from h3run.files import write_whole
 from h3run.loader.layouts import MINI
 from h3run.schedule import grid
 from h3run.schedule.first_frame import first_frame_notes, load_first_frame
@@ -20,7 +20,8 @@ from h3run.schedule.planner import plan
 from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import ImageFile, Timeline
 from h3run.server.admission import check_length
-from h3run.server.answers import apart, completed_entry, folder_of, small_file
+from h3run.server.answers import RouteWithHead, apart, completed_entry, folder_of, is_out_of_space, small_file
+from h3run.server.job_folder import publish
 from h3run.server.lanes import for_editing, lanes_of, timeline_of
 from h3run.server.orders import timeline_fields
 from h3run.server.queue import Queue
@@ -30,10 +31,12 @@ _KEY_WORDS = MOTIONS | TILTS | PANS | {"F": "pans sharply"}
 
 
 def studio_api(queue: Queue, served: Served) -> APIRouter:
-    router, planning, decoding, judging = APIRouter(prefix="/v1"), apart(2), apart(1), apart(1)
+    router = APIRouter(prefix="/v1", route_class=RouteWithHead)
+    planning, decoding, judging = apart(2), apart(1), apart(1)
 
-    @router.get("/studio")
+    @router.post("/studio")
     def describe() -> JSONResponse:
+        """A POST, since a GET does not carry the page's origin: so the page learns at once if its origin is refused."""
         worker = queue.worker_state
         return JSONResponse(
             {
@@ -41,6 +44,7 @@ def studio_api(queue: Queue, served: Served) -> APIRouter:
                 "notice": served.notice,
                 "has_own_scene": served.name == MINI,
                 "loading": None if "is_ready" in worker else worker.get("stage", "start"),
+                "is_disk_full": is_out_of_space(queue),
                 "defaults": served.defaults.model_dump(),
                 "fps": grid.FPS,
                 "pass_frames": grid.TRAINED_FRAMES,
@@ -110,9 +114,15 @@ def studio_api(queue: Queue, served: Served) -> APIRouter:
             from h3run.experiment.evaluate import evaluate
 
             files = queue.files(completed_entry(queue, video).id)
-            if not path.exists():
-                write_whole(path, evaluate(files.video).model_dump_json())
-            return small_file(path, "application/json")
+            if path.exists():
+                return small_file(path, "application/json")
+            try:
+                publish(path, verdicts := evaluate(files.video).model_dump_json().encode())
+            finally:
+                if queue.get(video) is None:  # it was deleted meanwhile
+                    shutil.rmtree(path.parent, ignore_errors=True)
+                    raise HTTPException(404, f"{video} has been deleted")
+            return Response(verdicts, media_type="application/json")
 
         path = (await to_thread.run_sync(folder_of, queue, video)).evaluation
         return await (to_thread.run_sync(judged) if path.exists() else judging(judged))

@@ -5,11 +5,14 @@ import subprocess
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from filelock import FileLock
 
+from h3run.errors import Cancelled
 from h3run.model.processes import HAS_SPEAKER
-from h3run.progress import log
+from h3run.progress import log, stop_if
+from h3run.server.disk import has_space, outlasting_a_full_disk
 from h3run.server.queue import Queue
 
 _MOST_FAILED_STARTS = 3
@@ -47,29 +50,44 @@ class Supervisor:
         return self._was_ready
 
     def _supervise(self) -> None:
-        failed_starts = 0
-        while not self._is_stopping.is_set():
+        """However it ends, the server ends too: one with no supervisor would take jobs that never run."""
+        try:
+            self._keep_a_worker()
+        except Cancelled:
+            pass
+        except Exception as error:
+            log.error(f"error: the server cannot go on: {error}")
+            self.exit_code = 1
+        finally:
+            self._give_up()
+
+    def _keep_a_worker(self) -> None:
+        failed_starts, folder = 0, self._queue.own_folder
+        while True:
             code = self._run_worker()
-            failed_starts = 0 if "is_ready" in self._queue.worker_state else failed_starts + 1
+            has_died, has_space_now = not self._is_stopping.is_set(), has_space(folder)
+            failed_starts = 0 if "is_ready" in self._queue.worker_state else failed_starts + has_space_now
             is_hopeless = failed_starts >= _MOST_FAILED_STARTS or (not self.takes_jobs and code in (1, 2))
-            self._take_back(has_died=not self._is_stopping.is_set())
-            if is_hopeless and not self._is_stopping.is_set():
+            take_back = partial(self._take_back, has_died and has_space_now)
+            outlasting_a_full_disk(take_back, folder, while_waiting=partial(stop_if, self._is_stopping))
+            stop_if(self._is_stopping)
+            if is_hopeless:
                 self.exit_code = 2 if code == 2 else 1
-                self._give_up()
                 return
-            if not self._is_stopping.is_set():
-                log.warning(f"the model's process ended (code {code}), so another is starting")
+            log.warning(f"the model's process ended (code {code}), so another is starting")
 
     def _run_worker(self) -> int:
         settings = {name: value for name, value in os.environ.items() if name != "H3RUN_TOKEN"} | {HAS_SPEAKER: "1"}
         # In a session of its own, so that Ctrl-C reaches it only through this one.
         with subprocess.Popen(self._command, stdin=subprocess.DEVNULL, env=settings, start_new_session=True) as worker:
-            while worker.poll() is None:
-                if self._is_stopping.wait(0.05):
-                    worker.terminate()
-                    with suppress(subprocess.TimeoutExpired):
-                        worker.wait(_SECONDS_TO_STOP)
-                    worker.kill()
+            try:
+                while worker.poll() is None and not self._is_stopping.wait(0.05):
+                    self._queue.scrub()
+            finally:
+                worker.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    worker.wait(_SECONDS_TO_STOP)
+                worker.kill()
         return worker.returncode
 
     def _take_back(self, has_died: bool) -> None:

@@ -1,5 +1,6 @@
-"""/v1/videos, in the shape that OpenAI's client knows."""
+"""/v1/videos and /v1/models, in the shape that OpenAI's client knows."""
 
+import time
 from typing import Annotated, Any, Literal
 
 from anyio import to_thread
@@ -8,9 +9,10 @@ from fastapi.responses import FileResponse, JSONResponse, Response
 
 from h3run.documents import Model, validate
 from h3run.server.admission import admit_shot, admit_take
-from h3run.server.answers import apart, completed_entry, entry_of, small_file
+from h3run.server.answers import RouteWithHead, apart, completed_entry, entry_of, small_file
+from h3run.server.forms import read_fields
 from h3run.server.job_folder import JobFolder
-from h3run.server.orders import ShotOrder, TakeOrder, parsed, read_fields
+from h3run.server.orders import ShotOrder, TakeOrder, parsed
 from h3run.server.queue import Entry, Queue
 from h3run.server.served import Served
 
@@ -19,9 +21,11 @@ _MOST_LISTED = 1000
 
 def resource(entry: Entry) -> dict[str, Any]:
     is_completed = entry.status == "completed"
-    state = {"progress": 0, "stage": None, "passes_done": 0, "sketches": 0, "seconds_left": None}
+    state: dict[str, Any] = {"progress": 0, "stage": None, "passes_done": 0, "sketches": 0, "seconds_left": None}
     if entry.status == "in_progress":
         state |= entry.state
+    elif entry.is_for_another_model:
+        state["stage"] = "waiting for the model that it was sent to"
     elif is_completed:
         state |= {"progress": 100, "passes_done": entry.facts["passes"]}
     times = {"created_at": entry.created_at, "completed_at": entry.completed_at, "expires_at": None}
@@ -30,7 +34,7 @@ def resource(entry: Entry) -> dict[str, Any]:
 
 
 def videos_api(queue: Queue, served: Served) -> APIRouter:
-    router, admitting = APIRouter(prefix="/v1/videos"), apart(2)
+    router, admitting = APIRouter(prefix="/v1/videos", route_class=RouteWithHead), apart(2)
 
     @router.post("")
     async def create(request: Request) -> JSONResponse:
@@ -82,6 +86,23 @@ def videos_api(queue: Queue, served: Served) -> APIRouter:
     def record(video: str) -> Response:
         found = queue.files(completed_entry(queue, video).id).read_record()
         return Response(found.without_paths().as_file(), media_type="application/json")
+
+    return router
+
+
+def models_api(served: Served) -> APIRouter:
+    router = APIRouter(prefix="/v1/models", route_class=RouteWithHead)
+    described = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "h3run"}
+
+    @router.get("")
+    def listing() -> JSONResponse:
+        return JSONResponse({"object": "list", "data": [described]})
+
+    @router.get("/{model}")
+    def retrieve(model: str) -> JSONResponse:
+        if model != served.name:
+            raise HTTPException(404, f"this server's model is {served.name!r}, not {model!r:.60}")
+        return JSONResponse(described)
 
     return router
 

@@ -3,6 +3,7 @@
 import io
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from PIL import Image
 
+from h3run.caches import PASSES, TENSORS
 from h3run.errors import Cancelled, H3RunError, InputError, RunError
 from h3run.progress import Progress, log, stop_if
 from h3run.record.outputs import Saving
@@ -18,8 +20,10 @@ from h3run.record.video import Frames
 from h3run.runner.failures import explain_failure
 from h3run.runner.runner import Runner
 from h3run.runner.store import StoredPass
-from h3run.server.job_folder import JobFolder
+from h3run.server.disk import outlasting_a_full_disk
+from h3run.server.job_folder import JobFolder, publish
 from h3run.server.queue import Queue
+from h3run.server.served import Served
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 _SECONDS_BETWEEN_SKETCHES = 0.25
@@ -27,14 +31,34 @@ _DENOISING_SHARE = 0.9  # of a pass's time
 _THUMBNAIL_SIZE = (320, 320)
 
 
+class PatientQueue(Queue):
+    """The worker's. On a full disk it waits for room, so that the pass under way is not lost."""
+
+    def _run(self, statement: str, *values: object, is_durable: bool = True) -> list[Any]:
+        run = partial(super()._run, statement, *values, is_durable=is_durable)
+        return outlasting_a_full_disk(run, self.own_folder)
+
+
 def work(queue: Queue, runner_options: dict[str, Any], progress: Progress, stopping: Event) -> NoReturn:
     def loading(stage: str, done: int, total: int) -> None:
         queue.worker_state = {"stage": stage, "done": done, "total": total}
-        progress(stage, done, total)
+        with suppress(OSError):  # the log may be on the full disk
+            progress(stage, done, total)
 
+    PASSES.root, served = queue.own_folder, Served.of(runner_options)
+    files_id = None
+    with suppress(H3RunError, OSError):  # the runner says better what is wrong
+        files_id = served.files_id()
     runner = Runner(**runner_options, progress=loading)
+    model_ids = [served.hash_id(runner.build), f"name:{served.name}"]
+    if files_id == served.files_id():  # so these are the files that were hashed
+        model_ids.append(files_id)
     runner.load()
-    queue.worker_state = {"is_ready": True, "configs": str(runner.model.description.configs.folder)}
+    if others := queue.open_for(model_ids, {"configs": str(runner.model.description.configs.folder)}):
+        log.warning(
+            f"jobs that were sent to another model, LoRA, patch or shift: {others}. "
+            "They wait until the server is started with that again, or they are deleted"
+        )
     while True:
         stop_if(stopping)
         if entry := queue.take_next():
@@ -44,17 +68,31 @@ def work(queue: Queue, runner_options: dict[str, Any], progress: Progress, stopp
 
 
 def _make(queue: Queue, runner: Runner, name: str, passes: int, stopping: Event) -> None:
-    watcher, folder = _Watcher(queue, name, passes), JobFolder(queue.folder(name))
-    try:
-        job, video = folder.read_job(runner.card.defaults, runner.has_turbo), queue.files(name).video
+    folder, video, ready = JobFolder(queue.folder(name)), queue.files(name).video, queue.worker_state
+
+    def run() -> None:
+        queue.worker_state, watcher = ready, _Watcher(queue, name, passes)
         runner.run(job, video, Saving(), (), watcher.progress, watcher.cancel, watcher.on_sketch, watcher.on_pass)
+
+    def while_waiting() -> None:
+        stop_if(stopping)
+        queue.worker_state = ready | {"needed_bytes": job.disk_bytes}
+        if not queue.report(name, {"stage": "waiting for disk space"}):
+            queue.worker_state = ready
+            raise Cancelled
+
+    try:
+        job = folder.read_job(runner.card.defaults, runner.has_turbo)
+        TENSORS.root = folder.cache if job.timeline.clauses else None
+        outlasting_a_full_disk(run, queue.own_folder, job.disk_bytes, while_waiting)
     except Cancelled:
         stop_if(stopping)
         queue.finish(name, None)
     except Exception as error:
         stop_if(stopping)
         message = explain_failure(error).replace("give the same command again", "send it again")
-        log.warning(f"{name} failed: {message}")
+        if queue.get(name):  # a job also fails when its files are deleted under it
+            log.warning(f"{name} failed: {message}")
         code = "invalid_request" if isinstance(error, InputError) else "generation_failed"
         queue.finish(name, {"code": code, "message": before_any_path(message)})
         if isinstance(error, H3RunError) and "CUDA error" in message:
@@ -89,14 +127,16 @@ class _Watcher:
     def on_sketch(self, slots: Frames) -> None:
         """The slots' pictures, one under another."""
         if time.monotonic() - self._last_sketch >= _SECONDS_BETWEEN_SKETCHES:
-            _publish(self._folder.sketch, _encoded(Image.fromarray(np.vstack(list(slots))), "PNG"))
+            publish(self._folder.sketch, _encoded(Image.fromarray(np.vstack(list(slots))), "PNG"))
             self._last_sketch, self._sketches = time.monotonic(), self._sketches + 1
 
     def on_pass(self, stored: StoredPass) -> None:
+        if isinstance(stored.content, Path):
+            self._queue.claim_pass(self._name, stored.content.name)
         last_frame = Image.fromarray(stored.array("last_frame"))
         last_frame.thumbnail(_THUMBNAIL_SIZE)
-        _publish(self._folder.thumbnail, _encoded(last_frame, "JPEG"))
-        _publish(self._folder.finished_pass(self._passes_done), stored.array("mp4").tobytes())
+        publish(self._folder.thumbnail, _encoded(last_frame, "JPEG"))
+        publish(self._folder.finished_pass(self._passes_done), stored.array("mp4").tobytes())
         self._passes_done, self._denoised = self._passes_done + 1, 0.0
         if not stored.reused:
             self._queue.forgive_deaths(self._name)
@@ -118,10 +158,3 @@ class _Watcher:
 def _encoded(image: Image.Image, kind: str) -> bytes:
     image.save(content := io.BytesIO(), kind)
     return content.getvalue()
-
-
-def _publish(path: Path, content: bytes) -> None:
-    """Whole, but with no wait for the disk, and no failure: a job can do without."""
-    with suppress(OSError):
-        path.with_suffix(".part").write_bytes(content)
-        path.with_suffix(".part").replace(path)

@@ -21,6 +21,7 @@ export async function request(path, options = {}) {
 
 export const get = async (path) => (await request(path)).json();
 export const post = async (path, body) => (await request(path, { method: "POST", body })).json();
+export const whyRefused = (error) => (error.status === 401 ? "no token" : error.message);
 export const blobAt = async (path) => (await request(path)).blob();
 
 /** An element cannot send the token, so its file is fetched first. The last `most` that were used are kept. */

@@ -1,6 +1,6 @@
 // Connects to the server, and starts each part of the page.
 
-import { get, takeTokenFrom } from "./api.js";
+import { post, takeTokenFrom, whyRefused } from "./api.js";
 import { allowDirecting } from "./directing.js";
 import { byId } from "./dom.js";
 import { restoreDraft } from "./draft.js";
@@ -29,9 +29,9 @@ function takeTokenFromAddress() {
 async function connect() {
   for (;;) {
     try {
-      return await get("studio");
+      return await post("studio");
     } catch (error) {
-      byId("connection").textContent = error.status ? "no token" : error.message;
+      byId("connection").textContent = whyRefused(error);
       byId("connection").className = "waiting";
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }

@@ -36,7 +36,7 @@ export function showMaking(tile, { id, size }, cancel) {
   const ignore = () => {};
   return (take) => {
     const pass = take.passes > 1 ? `pass ${Math.min(take.passes_done + 1, take.passes)} of ${take.passes}` : "";
-    words.textContent = [statusOf(take), pass, take.stage].filter(Boolean).join(" · ");
+    words.textContent = [...new Set([statusOf(take), pass, take.stage])].filter(Boolean).join(" · ");
     bar.value = take.progress;
     if (take.sketches && take.sketches !== sketch.number) {
       sketch.number = take.sketches;

@@ -1,6 +1,6 @@
 // The takes, as a tree: each lies under the one that it was cut from.
 
-import { get, keptAddresses, latestOnly } from "./api.js";
+import { get, keptAddresses, latestOnly, post, whyRefused } from "./api.js";
 import { byId, element } from "./dom.js";
 import { inSeconds, set, state, takeNamed, watch } from "./state.js";
 
@@ -18,6 +18,7 @@ export const isWaiting = (take) => take.status === "queued" || take.status === "
 
 export function statusOf(take) {
   if (take.status === "failed") return "failed";
+  if (take.status === "queued" && take.stage) return take.stage;
   if (take.status === "queued") return take.jobs_ahead ? `queued, ${take.jobs_ahead} ahead` : "queued, next";
   const left = Math.ceil(take.seconds_left);
   const time = left >= 90 ? `${Math.round(left / 60)} min` : `${left} s`;
@@ -25,7 +26,7 @@ export function statusOf(take) {
 }
 
 async function listed() {
-  const [takes, studio] = [[], await get("studio")];
+  const [takes, studio] = [[], await post("studio")];
   let page = { has_more: true };
   for (let count = 0; count < pages && page.has_more; count++) {
     page = await get(`videos?limit=${PAGE}${page.last_id ? `&after=${page.last_id}` : ""}`);
@@ -50,13 +51,15 @@ export const refreshTakes = latestOnly(
     return listed();
   },
   ({ takes, hasOlder, studio }) => {
-    showConnection(studio.loading ? `${studio.model} is loading: ${studio.loading}` : studio.model, !studio.loading);
+    if (studio.is_disk_full) showConnection("The server's disk is full. Jobs wait until there is room", false);
+    else if (studio.loading) showConnection(`${studio.model} is loading: ${studio.loading}`, false);
+    else showConnection(studio.model, true);
     set({ takes, hasOlder });
     if (state.chosen && !takeNamed(state.chosen)) set({ chosen: null });
     askAgain();
   },
   (error) => {
-    showConnection(error.status ? "no token" : "The server cannot be reached. Trying again…", false);
+    showConnection(error.status ? whyRefused(error) : "The server cannot be reached. Trying again…", false);
     askAgain();
   },
 );
