@@ -62,6 +62,7 @@ JOBS = {
     "compact": Job(_bench(f"{_QUICK} --model compact"), 90),
     "compact-14-gib": Job(_bench(f"{_QUICK} --model compact --memory-cap 14"), 90, {"H3RUN_RAM_GIB": "24"}),
     "int8": Job(_bench("--methods exact,int8 --steps 4")),
+    "int8-without-sage": Job(_bench("--methods int8 --steps 4"), None, {"H3RUN_DISABLE": "sage"}),
     "whole-clips": Job(_bench("--methods exact,fp8,fast")),
     "44-gib": Job(_bench(f"{_QUICK} --memory-cap 44")),
     "from-files": Job(_bench(f"{_QUICK} --memory-cap 22"), None, {"H3RUN_RAM_GIB": "16"}),
@@ -133,7 +134,7 @@ TARGETS = [
     Target("decoding", "headline", 1.7, "s", lambda it: it.stages("headline", "exact", "decode")),
     Target("a new timeline", "headline", 0.3, "s", lambda it: it.stages("headline", "exact", *_SET_UP)),
     Target("first step's extra", "warm", 4, "s", lambda it: it.exact("warm", "first_step_seconds") - it.step("warm")),
-    Target("peak GPU memory", "headline", 46, "GiB", lambda it: it.exact("headline", "peak_gpu_bytes") / 2**30),
+    Target("GPU memory needed", "headline", 46, "GiB", lambda it: it.exact("headline", "needed_gpu_bytes") / 2**30),
 ]
 
 

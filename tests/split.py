@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,7 @@ from h3run.routing import merge
 from h3run.runner.one_pass import make_pass
 from h3run.runner.together import together
 
-BYTES_READ = []
+BYTES_READ, EXCHANGE = [], Group.exchange
 _read_into = shards._Span.read_into
 shards._Span.read_into = lambda span, buffer: BYTES_READ.append(span.size) or _read_into(span, buffer)
 Vaes.decode_audio = lambda self, latents: latents[:, 0].repeat_interleave(800, 1).numpy()
@@ -42,8 +43,32 @@ def break_the_second_process_merge(model):
 
 
 def swap_what_arrives(model):
-    exchange = Group.exchange
-    Group.exchange = lambda *arguments: exchange(*arguments).flip(0)
+    Group.exchange = lambda *arguments: EXCHANGE(*arguments).flip(0)
+
+
+def deliver_zeros_to_the_second_process(model):
+    Group.exchange = lambda group, *arguments: EXCHANGE(group, *arguments) * (group.rank == 0)
+
+
+def shared_pages(model):
+    """The bytes of shared RAM that the group has mapped, each page counted once."""
+    rollup = Path("/proc/self/smaps_rollup").read_text()
+    return sum(model.hardware.group.from_each(1024 * int(re.search(r"Pss_Shmem: +(\d+)", rollup)[1])))
+
+
+def streamed_ram(runner, group):
+    """What it grows by when every block of a wider model waits in RAM, against those blocks' size."""
+    tiny, before = runner.model.description, together(shared_pages, runner.model)
+    transformer = {**tiny.configs.parts["transformer"], "ffn_dim": 8192}
+    configs = replace(tiny.configs, parts={**tiny.configs.parts, "transformer": transformer})
+    wide = replace(tiny, configs=configs, sources=random_weights(configs)[0], loras=[], resident_blocks=0)
+    model = Model(
+        replace(wide, hardware=replace(tiny.hardware, group=group), cache=replace(tiny.cache, context="wide"))
+    )
+    together(make_pass, model, request=request_for(runner, small(steps=1)))
+    grown = (together(shared_pages, runner.model) - before) / model.transformer.blocks.ram_bytes
+    together(Model.unload, model)
+    return grown
 
 
 def refusal(work):
@@ -82,11 +107,19 @@ def two(folder):
         together(make_pass, model, request=request_for(runner, small()))
         found["read for a first pass"].append(together(bytes_read, runner.model))
 
+    found["streamed RAM"] = [streamed_ram(runner, group) for group in (ALONE, runner.model.hardware.group)]
+    try:
+        runner.model.hardware.group.from_each(None)
+    except RuntimeError as error:
+        found["call out of step"] = str(error)
+
     together(break_the_second_process_merge, runner.model)
     found["merge"] = h3run.Runner(TINY, "cpu").render(small()).record.result.passes[0].kernels["merge"]
     runner = h3run.Runner(TINY, "cpu")
     together(swap_what_arrives, runner.model)
     found["wrong exchange"] = refusal(lambda: runner.render(small()))
+    together(deliver_zeros_to_the_second_process, runner.model)
+    found["zeros"] = refusal(lambda: h3run.Runner(TINY, "cpu").render(small()))
     return found
 
 

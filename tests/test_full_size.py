@@ -3,6 +3,7 @@
 import json
 import math
 import weakref
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -19,7 +20,7 @@ from h3run.loader.folder import Configs, needed_files
 from h3run.loader.pin import load_pin
 from h3run.machine.outlook import full_size_footprint
 from h3run.machine.random_model import random_configs, random_weights
-from h3run.model import hardware, streaming
+from h3run.model import hardware
 from h3run.model.blueprint import Blueprint
 from h3run.model.hardware import Hardware
 from h3run.model.lora import Loras, LoraSource
@@ -62,7 +63,7 @@ def full_size():
     configs = random_configs(full_size=True)
     on_a_gpu = Hardware(torch.device("cuda"), "bf16")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hardware, "product_for", lambda *_: None)
+        patch.setattr(Hardware, "products_for", lambda *_: [])
         exact, compact = (full_size_footprint(it, on_a_gpu, load_profile("exact")) for it in (False, True))
     return configs, random_weights(configs)[0], exact, compact
 
@@ -74,7 +75,7 @@ def placed(full_size, gpu_gib, ram_gib, counts=range(51)):
 @pytest.mark.parametrize(
     ("gpu_gib", "ram_gib", "expected"),
     [
-        (78, 60, "50 of 50 blocks resident"),
+        (78, 60, "50 of 50 blocks resident, and 28 of 50 text encoder layers"),
         (44, 60, "42 of 50 blocks resident, 8 streamed"),
         (22, 60, "12 of 50 blocks resident, 38 streamed"),
         (22, 16, "11 of 50 blocks resident, 15 streamed, 24 streamed from their files"),
@@ -92,6 +93,27 @@ def test_the_full_size_model_is_placed_in_what_is_free(full_size, gpu_gib, ram_g
 def test_the_compact_model_fits_a_small_card_and_host(full_size):
     placement = choose_placement(full_size[3], CLIP, Memory(14 * GIB, 24 * GIB), range(51))
     assert not placement.from_files and not placement.decoder_from_files and sum(full_size[3].blocks) < 20e9
+
+
+def test_the_compact_text_encoder_stays_whole_on_48_gb_and_never_costs_a_block(full_size):
+    def compact(gib, counts=range(51)):
+        return choose_placement(full_size[3], CLIP, Memory(int(gib * GIB), 30 * GIB), counts)
+
+    assert str(compact(44)) == "50 of 50 blocks resident, and the text encoder too"  # what an L40S has free
+    assert [compact(gib).resident == 50 for gib in (29, 30)] == [False, True] and compact(30).text_layers == 0
+    assert 0 < compact(40).text_layers < 50 and compact(78, [49]).text_layers == 0
+
+
+def test_eight_small_cards_stream_from_about_the_ram_of_one(full_size, monkeypatch):
+    def ram_used(processes):
+        cards = Hardware(torch.device("cuda"), "bf16", Rehearsal(0, processes))
+        footprint = full_size_footprint(False, cards, load_profile("exact"))
+        placement = choose_placement(footprint, CLIP, Memory(22 * GIB, 128 * GIB), range(51))
+        assert placement.from_ram and not placement.from_files
+        return 128 * GIB - placement.spare(CLIP).ram
+
+    monkeypatch.setattr(Hardware, "products_for", lambda *_: [])
+    assert ram_used(8) < 1.3 * ram_used(1)
 
 
 def test_too_little_memory_is_refused_with_the_amount_needed(full_size):
@@ -112,7 +134,6 @@ def loaded(request, full_size, monkeypatch):
     monkeypatch.setattr("h3run.model.kernels.exact_kernels", lambda *_: ["flash"])
     monkeypatch.setattr("h3run.model.kernels.Kernels.settle", lambda *_: None)
     monkeypatch.setattr("h3run.model.checks.check_attention", lambda *_: None)
-    monkeypatch.setattr(streaming.torch, "get_device_module", lambda _: None)
     monkeypatch.setattr(hardware, "free_ram_bytes", lambda: 78 * GIB)
     monkeypatch.setitem(merge.MERGES, "plain", lambda *_: None)  # on a GPU the merge allocates nothing
     model = Model(Description(configs, sources, loras, load_patch().rules, META, load_profile(words[-1]), None))
@@ -150,10 +171,10 @@ def test_a_share_of_a_step_fits_its_estimate_beside_the_text_encoder(loaded, mon
         list(loaded[0].transformer.blocks),
         Rehearsal(0, processes),
     )
-    monkeypatch.setattr(Hardware, "product_for", lambda *_: None)
+    monkeypatch.setattr(Hardware, "products_for", lambda *_: [])
     footprint = full_size_footprint(False, Hardware(torch.device("cuda"), "bf16", group), load_profile("exact"))
     placements = [choose_placement(footprint, CLIP, Memory(gib * GIB, 60 * GIB), range(51)) for gib in (77, 44)]
-    assert [placement.keeps_text_encoder for placement in placements] == [True, False]
+    assert [placement.keeps_vocabulary for placement in placements] == [True, False]
 
     texts = [empty(416, 5120, dtype=torch.bfloat16), *[empty(8, 5120, dtype=torch.bfloat16)] * 37]
     noise = Latents(empty(1, 24, 37, 30, 52), empty(2, 32, 207))
@@ -163,6 +184,18 @@ def test_a_share_of_a_step_fits_its_estimate_beside_the_text_encoder(loaded, mon
         branch.velocity(noise, blocks[:1], tables, times)
     assert step.peak < LAYOUT.rows * footprint.working_per_row
     assert 50 * group.exchanged_bytes / 1e9 == pytest.approx(gigabytes_a_step, abs=0.05)
+
+
+@pytest.mark.parametrize("loaded", ["exact"], indirect=True)
+def test_a_decoder_in_its_files_holds_every_tile_within_the_working_room(loaded, monkeypatch):
+    vaes, footprint = loaded[0].vaes, loaded[1]
+    monkeypatch.setattr(vaes, "_autocast", nullcontext)
+    monkeypatch.setattr("h3run.model.vaes._bytes", lambda clip: clip.shape[2])
+    del vaes._blocks._blocks[2:], vaes._blocks._homes[2:]
+    vaes.place_decoder(from_files=True)
+    with Allocations() as decoding:  # in float32 here, so twice a card's, but for the tiles' hidden states
+        assert sum(vaes.decode_video(empty(1, 24, 37, 30, 52), "eager")) == 124
+    assert 1.4e9 < decoding.peak < footprint.working(LAYOUT.rows), decoding.peak / GIB
 
 
 @pytest.mark.parametrize("loaded", ["exact"], indirect=True)

@@ -1,6 +1,7 @@
 """What only a GPU runs in earnest, taken as far as a CPU can: Triton's interpreter and compiler, and torch.compile."""
 
 import gc
+import json
 import os
 import shutil
 import sys
@@ -24,17 +25,20 @@ from support import (
     small,
 )
 from test_layouts import BLOCK_LAYERS, comfyui
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import h3run
 from benchmarks import layouts
 from h3run import internals
-from h3run.group import Group
-from h3run.model import checks, hardware, placement, projection
+from h3run.group import Group, Rehearsal
+from h3run.model import checks, compiling, hardware, pinning, placement, projection
 from h3run.model.kernels import Kernels
 from h3run.model.profiles import load_profile
-from h3run.model.quantized import Quantized, as_int8, rows_to_int8
+from h3run.model.quantized import Format, Quantized, as_int8, rows_to_int8
 from h3run.resources import cache_folder
 from h3run.routing import kernels
+from h3run.routing.attention import Routes
+from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
 from h3run.runner.request import tokenize
 
@@ -69,7 +73,7 @@ def test_the_triton_merge_is_right_in_the_interpreter():
     assert len(errors) == 4 and max(errors) < 1e-5, result.err
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
 def test_the_triton_merge_compiles_for_real_cards(capability):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
@@ -90,6 +94,38 @@ def test_torchs_cuda_kernels_take_our_arguments(name):
     q, keys = torch.empty(50, 4, 128, device="meta").bfloat16(), torch.empty(70, 4, 128, device="meta").bfloat16()
     out, lse = kernels.KERNELS[name](q, keys, keys)
     assert (out.shape, lse.shape, lse.dtype) == (q.shape, (50, 4), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["fa3", "fa3-fp8"])
+def test_flash_attention_3s_own_interface_takes_our_arguments(monkeypatch, name):
+    """Its Python and its shape function, without its CUDA library."""
+    if not kernels.has_fa3():
+        pytest.skip("needs fa3-fwd")
+    if not torch.cuda.is_available():
+        monkeypatch.setitem(sys.modules, "fa3_fwd._C", types.ModuleType("_C"))
+    import fa3_fwd_interface  # noqa: F401
+
+    q, keys = (torch.empty(rows, 4, 128, device="meta").bfloat16() for rows in (50, 70))
+    rounded, scales = zip(*map(kernels.heads_to_fp8, (q, keys, keys)), strict=True)
+    out, lse = kernels.KERNELS[name](*((*rounded, *scales) if name == "fa3-fp8" else (q, keys, keys)))
+    assert (out.shape, out.dtype, lse.shape, lse.dtype) == (q.shape, torch.bfloat16, (50, 4), torch.float32)
+
+
+def test_torchs_own_checks_for_cuda_take_the_8_bit_products_operands():
+    with FakeTensorMode():
+        x, weight = (torch.empty(rows, 5376 + 128, dtype=torch.bfloat16, device="cuda") for rows in (15_946, 21_504))
+        rows, codes = projection.rows_to_fp8(x), projection.rows_to_fp8(weight)
+        out = internals.scaled_product(*rows, *codes, torch.bfloat16)
+        assert (out.shape, out.dtype) == ((15_946, 21_504), torch.bfloat16)
+        with pytest.raises(RuntimeError, match="scal"):  # so it does look at the scales
+            internals.scaled_product(rows[0], rows[1].T, *codes, torch.bfloat16)
+        assert internals.integer_product(x.to(torch.int8), weight.to(torch.int8)).shape == out.shape
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not kernels.has_sage(), reason="needs SageAttention 2")
+def test_the_installed_sage_attention_passes_its_check_and_the_probe():
+    assert one_pass(h3run.Runner("mini", "cuda", profile="int8"), small()).notes.probed[0].kernels == ["sage"]
 
 
 @pytest.fixture
@@ -267,6 +303,7 @@ def test_the_fast_profiles_schedule():
 @pytest.fixture
 def card(monkeypatch):
     def pretend(capability, fa3=False):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "test card")
@@ -294,11 +331,109 @@ def test_each_card_gets_kernels_that_it_can_run(card, monkeypatch, capability, f
     assert (chosen["attention"], chosen["8-bit attention"], chosen["blocks"]) == expected
 
 
+@pytest.mark.parametrize(
+    ("capability", "profile", "stored", "products", "attention"),
+    [
+        ((8, 6), "int8", None, ["int8"], ["sage"]),
+        ((8, 9), "exact", None, [], []),
+        ((8, 9), "fast", None, ["fp8", "int8"], ["sage"]),
+        ((9, 0), "fast", torch.int8, ["int8", "fp8"], ["fa3-fp8", "sage"]),
+    ],
+)
+def test_the_order_of_the_8_bit_forms(card, monkeypatch, capability, profile, stored, products, attention):
+    card(capability, fa3=True)
+    monkeypatch.setattr(kernels.metadata, "version", lambda _: "2.2.0")
+    profile, formats = load_profile(profile), [Format(stored)] if stored else []
+    given = hardware.choose_hardware("cuda", None, profile), profile, load_patch().rules, 128, formats
+    forms = Kernels(*given)._forms
+    assert (forms["8-bit product"], forms["8-bit attention"]) == ([*products, "off"], [*attention, "off"])
+    monkeypatch.setattr(kernels.metadata, "version", lambda _: "1.0.6")
+    assert "sage" not in Kernels(*given)._forms["8-bit attention"]
+
+
+@pytest.mark.parametrize("profile", ["fp8", "int8"])
+def test_a_layer_that_asks_for_full_precision_gets_no_8_bit_product(tmp_path, profile):
+    def quantised(tensors):
+        tensors = layouts.quantised(tensors, BLOCK_LAYERS, "float8_e4m3fn")
+        mark = json.dumps({"format": "float8_e4m3fn", "full_precision_matrix_mult": True}).encode()
+        return tensors | {"blocks.1.mlp.fc2.comfy_quant": torch.tensor(list(mark), dtype=torch.uint8)}
+
+    folder = comfyui(tmp_path, transformer=quantised)
+    x, outputs = torch.randn(1, 20, 1, generator=torch.Generator().manual_seed(0)), []
+    for runner in (h3run.Runner(folder, "cpu", profile=name) for name in (profile, "exact")):
+        one_pass(runner, small())
+        blocks = runner.model.transformer.module.transformer_blocks
+        inputs = (x * torch.arange(runner.model.config.ffn_dim)).sin()
+        outputs.append([block.ff.net[2](inputs) for block in blocks])
+    assert [ours.equal(exact) for ours, exact in zip(*outputs, strict=True)] == [False, True, False]
+
+
+@pytest.mark.parametrize("stored", ["float8_e4m3fn", "nvfp4"])
+def test_a_compiled_block_never_computes_on_fp8_weights(tmp_path, monkeypatch, stored):
+    """Triton refuses the type before sm89."""
+    users = set()
+
+    def backend(graph, _):
+        for node in graph.graph.find_nodes(op="placeholder"):
+            if getattr(node.meta["example_value"], "dtype", None) == kernels.FP8:
+                users.update(str(user.target) for user in node.users)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(compiling, "_compiled", lambda function, dynamic: torch.compile(function, backend=backend))
+    folder = comfyui(tmp_path, transformer=lambda it: layouts.quantised(it, BLOCK_LAYERS, stored))
+    compiled, eager = h3run.Runner(folder, "cpu"), h3run.Runner(folder, "cpu")
+    compiled.model.kernels._forms["blocks"].insert(0, "compiled")
+    assert (one_pass(compiled, small()).video_latents == one_pass(eager, small()).video_latents).all()
+    assert users == {"h3run.expand.default"}
+
+
+def test_a_split_blocks_graph_has_the_scales_of_fp8_attention():
+    graphs, layout = [], Layout(40, (6, 30), (8,) * 7, slots=7, rows_high=2, rows_wide=3, audio_steps=37)
+    routes = Routes(layout, load_patch().rules.reads, torch.device("cpu"), group=Rehearsal(0, 2))
+    qkv = torch.randn(3, len(routes.group.share(layout.rows)), 4, 16, generator=torch.Generator().manual_seed(0))
+    compiled = torch.compile(routes.attend, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(*qkv, "cpu-fp8").equal(routes.attend(*qkv, "cpu-fp8"))
+    assert graphs[0].code.count("float8_e4m3fn") == 3
+
+
+def test_a_host_that_pins_too_little_goes_on_unpinned_and_says_so_once(monkeypatch, caplog):
+    cuda, pinned, empty = torch.device("cuda"), {}, torch.empty
+
+    def register(address, size, flags):
+        if sum(pinned.values()) + size > 100:
+            return 2
+        pinned[address] = size
+        return 0
+
+    def refusing(*size, pin_memory=False, **options):
+        if pin_memory:
+            raise torch.AcceleratorError("CUDA error: out of memory\nFor debugging consider ...")
+        return empty(*size, **options)
+
+    cudart = types.SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=pinned.pop)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: cudart)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: refusing(pin_memory=True))
+    monkeypatch.setattr(torch, "empty", refusing)
+    monkeypatch.setattr(pinning, "_was_refused", False)
+    blocks = [pinning.PinnedInPlace(empty(40, dtype=torch.uint8), cuda) for _ in range(5)]
+    assert len(pinned) == 2 and len(pinning.read_buffer(8, cuda)) == 8
+    del blocks
+    assert not pinned and ["CUDA error 2" in line for line in caplog.messages] == [True]
+
+    monkeypatch.setattr(pinning, "_was_refused", False)
+    with monkeypatch.context() as switched_off:
+        switched_off.setenv("H3RUN_DISABLE", "pinned")
+        assert pinning.PinnedInPlace(pinning.read_buffer(8, cuda), cuda) and not pinned and len(caplog.messages) == 1
+    assert [len(pinning.read_buffer(8, cuda)) for _ in range(2)] == [8, 8]
+    assert len(caplog.messages) == 2 and "(CUDA error: out of memory)" in caplog.messages[1]
+
+
 def test_a_card_without_fp8_is_refused_and_each_process_takes_its_own(card, monkeypatch):
     card((8, 0))
     with pytest.raises(h3run.InputError, match=r"needs FP8.*`profile` to exact"):
         hardware.choose_hardware("cuda", None, load_profile("fp8"))
-    assert hardware.choose_hardware("cuda", None, load_profile("fast")).product_for(load_profile("fast")) == "int8"
+    assert hardware.choose_hardware("cuda", None, load_profile("fast")).products_for(load_profile("fast")) == ["int8"]
     monkeypatch.setenv("LOCAL_RANK", "1")
     chosen = hardware.choose_hardware("cuda", None, load_profile("exact"))
     assert (str(chosen.device), chosen.precision) == ("cuda:1", "bf16")

@@ -1,9 +1,12 @@
 """One run on several processes. All but one test use CPU processes, on gloo."""
 
+import json
 import os
 import signal
 import subprocess
+import threading
 import time
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -23,7 +26,9 @@ from support import (
     write_json,
 )
 
+from h3run.errors import GroupBroken, InputError
 from h3run.group import Group
+from h3run.model import links
 from h3run.model.hardware import Hardware
 from h3run.model.processes import is_gone
 
@@ -38,7 +43,10 @@ def test_two_processes_compute_what_upstream_computes_and_stay_in_step(tmp_path)
     assert len(found["errors"]) == 6 and max(found["errors"].values()) < 3e-4 and found["processes"] == 2
     assert found["cancelled"].startswith("Cancelled") and "not finite" in found["not finite"]
     alone, together = found["read for a first pass"]
-    assert together == alone and found["read for a new prompt"] < alone / 100
+    assert together == alone and found["read for a new prompt"] == 0
+    assert found["streamed RAM"] == pytest.approx([1, 1], abs=0.05)
+    assert "called Group.from_each while the others" in found["call out of step"]
+    assert "other values than they were sent" in found["zeros"] and "NCCL_P2P_DISABLE=1" in found["zeros"]
     assert found["merge"] == "plain" and "the routing probe failed" in found["wrong exchange"]
 
 
@@ -99,3 +107,48 @@ def test_a_lone_run_beside_idle_cards_tells_of_the_flag(cli, tmp_path, monkeypat
     monkeypatch.setattr(Hardware, "idle_cards", 7)
     assert "--gpus 8 would split" in cli("generate", write_json(tmp_path / "t.json", small()), *ON_TINY).err
     assert "--gpus must be from 1" in cli("generate", "t.json", "--gpus", 0).err
+
+
+def test_a_link_that_hangs_is_given_up(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(Group, "exchange", lambda *_: released.wait())
+    monkeypatch.setattr(links, "_SECONDS_TO_ANSWER", 0.05)
+    with pytest.raises(GroupBroken, match=r"did not answer.*NCCL_P2P_DISABLE=1"):
+        links.check_links(Hardware(torch.device("cpu"), "fp32", Group(0, 2)))
+    released.set()
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "has_peer_access", "is_refused"), [(64, False, True), (64, True, False), (1000, False, False)]
+)
+def test_cards_without_peer_access_need_shared_memory(monkeypatch, free_mib, has_peer_access, is_refused):
+    monkeypatch.setattr(links, "free_disk_bytes", lambda _: free_mib * 2**20)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: has_peer_access or {a, b} != {0, 7})
+    with pytest.raises(InputError, match="--shm-size 8g") if is_refused else nullcontext():
+        links.require_shared_memory(list(range(8)))
+
+
+def test_doctor_tries_every_card_at_once(cli, monkeypatch):
+    monkeypatch.setattr(Hardware, "idle_cards", 1)
+    checks = {it["name"]: it for it in cli("doctor", "--model", "mini", "--device", "cpu", "--json").json["checks"]}
+    assert checks["several cards"]["status"] == "ok" and "2" in checks["several cards"]["detail"]
+
+
+def test_bench_runs_on_two_processes_with_its_default_methods():
+    printed = run_process(command("bench", "--gpus", 2, "--small", "--num-frames", 22, "--steps", 1, "--json")).json
+    assert list(printed["methods"]) == ["baseline", "exact", "fp8", "int8", "fast"] and printed["processes"] == 2
+
+
+def test_the_commands_that_make_videos_run_on_two_processes_with_their_defaults(tmp_path):
+    def split(*arguments):
+        done = run_process(command(*arguments, "--gpus", 2), cwd=tmp_path)
+        assert done.code == 0, done.err
+        return done.out
+
+    split("generate", write_json(tmp_path / "t.json", small()), "--model", TINY, "--out", "a.mp4")
+    split("extend", "a.mp4", "--at", 0.5, "--out", "b.mp4")
+    assert json.loads(split("replay", "b.mp4", "--out", "c.mp4", "--json"))["identical"]
+    scene = ["--first-frame", CASES / "wide.png", "--scene-prompt", "A man.", "--width", 32, "--height", 32]
+    split("experiment", "pan-reversal", *scene, "--steps", 1, "--seed", 0, "--model", TINY, "--out", "experiment")
+    records = [json.loads(path.read_text()) for path in tmp_path.rglob("*.run.json")]
+    assert len(records) > 4 and {record["build"]["processes"] for record in records} == {2}

@@ -1,6 +1,7 @@
 """An untried card: each optimised piece may raise or be wrong, and the run must still be right."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -61,6 +62,31 @@ def test_a_faulty_8_bit_product_gives_way_to_the_exact_one(runner, monkeypatch, 
     monkeypatch.setenv("H3RUN_DISABLE", "cpu-fp8")
     latents, ran = latents_and_kernels(h3run.Runner(TINY, "cpu", profile="fp8"))
     assert ran["8-bit product"] == "off" and (latents == one_pass(runner, small()).video_latents).all()
+
+
+def test_fast_tries_int8_when_fp8_fails(monkeypatch):
+    monkeypatch.setattr(checks, "fp8_product", raises)
+    monkeypatch.setenv("H3RUN_DISABLE", "cpu-fp8")
+    (latents, ran), (right, _) = (latents_and_kernels(h3run.Runner(TINY, "cpu", profile=it)) for it in ("fast", "int8"))
+    assert ran["8-bit product"] == "int8" and (latents == right).all()
+
+
+@pytest.mark.parametrize(("corrects_lse", "ran"), [(True, "sage"), (False, "off")])
+def test_sage_attention_must_correct_for_its_smoothed_keys(runner, monkeypatch, corrects_lse, ran):
+    def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, return_lse=False):
+        """Version 2's interface, with its smoothing, and its NaN for a channel of zeros."""
+        assert tensor_layout == "NHD" and return_lse
+        mean, largest = k[0].mean(0), v[0].abs().amax(0)
+        out, lse = SOUND(q[0], k[0] - mean, v[0] / largest)
+        correction = (q[0] * mean).sum(-1) * q.shape[-1] ** -0.5 if corrects_lse else 0
+        return (out * largest)[None], (lse + correction).T[None]
+
+    monkeypatch.setitem(sys.modules, "sageattention", SimpleNamespace(sageattn=sageattn))
+    monkeypatch.setenv("H3RUN_DISABLE", "int8")
+    trying = h3run.Runner(TINY, "cpu", profile="int8")
+    trying.model.kernels._forms["8-bit attention"].insert(0, "sage")
+    latents, forms = latents_and_kernels(trying)
+    assert forms["8-bit attention"] == ran and relative_error(latents, one_pass(runner, small()).video_latents) < 1e-5
 
 
 def test_8_bit_attention_that_loses_a_mean_on_long_sequences_gives_way_on_those(monkeypatch):

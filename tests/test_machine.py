@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from support import ON_MINI
+from support import ON_MINI, small, write_json
 
 from h3run.machine import bench, doctor, outlook
 from h3run.model.hardware import Hardware
@@ -65,12 +65,19 @@ def test_doctor_says_what_to_do_for_the_real_model(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(("driver", "status"), [("570.86.15", "fail"), ("580.65.06", "ok")])
-def test_doctor_holds_the_driver_against_torchs_cuda(cli, tmp_path, monkeypatch, driver, status):
+def test_an_old_driver_is_named_with_the_command_for_cuda_12(cli, tmp_path, monkeypatch, driver, status):
     (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {driver}\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert findings(cli("doctor", "--device", "cpu", "--json"))["driver"][0] == status
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # which needs no working CUDA
+    found, timeline = findings(cli("doctor", "--json"))["driver"], write_json(tmp_path / "t.json", small())
+    messages = [found[1], cli("generate", timeline).err, cli("generate", timeline, "--device", "cuda").err]
+    assert found[0] == status
+    assert [("needs 580" in it and "pip install torch==2.11.0+cu128" in it) for it in messages] == [
+        status == "fail"
+    ] * 3
 
 
 def test_doctor_sees_a_wrong_scale_which_the_probe_cannot(cli, monkeypatch):
@@ -104,7 +111,7 @@ def test_bench_goes_on_past_a_method_that_fails(cli, monkeypatch):
 def test_doctor_chooses_a_model_before_any_download(monkeypatch, gpu_gib, ram_gib, disk_gb, chosen):
     monkeypatch.setattr(outlook, "free_disk_bytes", lambda _: disk_gb * 10**9)
     card, memory = Hardware(torch.device("cuda"), "bf16"), Memory(gpu_gib * 2**30, ram_gib * 2**30)
-    monkeypatch.setattr(Hardware, "product_for", lambda *_: None)
+    monkeypatch.setattr(Hardware, "products_for", lambda *_: [])
     pinned, compact = (outlook.outlook(model, card, load_profile("exact"), memory) for model in (None, "compact"))
     assert outlook.choice(pinned, compact)[1].startswith(chosen)
     assert str(pinned).startswith("135.0 GB is still") and str(compact).startswith("42.5 GB is still")

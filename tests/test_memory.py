@@ -3,17 +3,21 @@
 import gc
 import json
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from support import ON_TINY, TINY, fail_on_call, latents_hashes, one_pass, request_for, small, write_json
+from test_layouts import comfyui
 
 import h3run
-from h3run.model import ram
+from benchmarks import layouts
+from h3run.model import placement, ram, shards
 from h3run.model.hardware import Hardware
 from h3run.model.placement import GIB, Demand, Memory, Placement
 from h3run.model.streaming import BlockStack
@@ -31,7 +35,7 @@ def tight(monkeypatch):
     """A runner on a card that holds all of mini for a small job, part of it for a large one, and no huge one."""
     runner = h3run.Runner("mini", "cpu")
     model, rows = runner.model, tokenize(runner.model, request_for(runner, LARGE))[0].layout.rows
-    footprint = model.footprints[None] = replace(model.footprints[None], least_working=0)
+    footprint = model.footprints[None] = replace(model.footprints[None], least_working=0, text_layer=GIB)
     spare = Placement(footprint, Demand(rows, 1), Memory(0, 0)).spare(Demand(rows, 1)).gpu
     card = -spare - max(footprint.blocks) // 2
 
@@ -90,7 +94,80 @@ def test_out_of_gpu_memory_streams_more_and_tries_once_more(runner, tmp_path, mo
     fail_on_call(monkeypatch, passes, stage, 1, torch.OutOfMemoryError("CUDA out of memory"))
     run = h3run.Runner(TINY, "cpu").generate(small(), tmp_path / "b.mp4")
     assert latents_hashes(run) == right and run.read_record().build.placement == "0 of 3 blocks resident, 3 streamed"
-    assert caplog.messages == ["out of GPU memory, so the pass starts again with more blocks streamed"]
+    assert caplog.messages == ["out of GPU memory, so the pass starts again with fewer weights on the card"]
+
+
+def test_out_of_gpu_memory_costs_text_encoder_layers_before_any_block(tmp_path, monkeypatch):
+    runner = h3run.Runner(TINY, "cpu")
+    runner.model.footprints[None] = replace(runner.model.footprints[None], text_layer=GIB // 32)
+    fail_on_call(monkeypatch, passes, "denoise", 1, torch.OutOfMemoryError("CUDA out of memory"))
+    assert placement_of(runner, small(), tmp_path) == "3 of 3 blocks resident"
+    assert runner.model.text_encoder.device_bytes == 0
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """By file, since it was last cleared."""
+    counts, read_into = Counter(), shards._Span.read_into
+
+    def counting(span, buffer):
+        counts[span.path.parent.name] += span.size
+        return read_into(span, buffer)
+
+    monkeypatch.setattr(shards._Span, "read_into", counting)
+    return counts
+
+
+@pytest.mark.parametrize("stored", ["bf16", "nvfp4"])
+def test_kept_text_layers_are_not_read_again_and_change_no_bit(tmp_path, monkeypatch, bytes_read, stored):
+    def quantised(tensors):
+        layers = layouts.quantised(tensors, r"^model\.layers.*_proj", "nvfp4")
+        return layouts.quantised(layers, "embed_tokens", "int8_tensorwise")
+
+    folder, made, read = comfyui(tmp_path, text_encoder=quantised) if stored == "nvfp4" else TINY, set(), {}
+    for layers in (0, 30, 50):
+        monkeypatch.setattr(placement, "_with_text_layers", partial(replace, text_layers=layers))
+        runner = h3run.Runner(folder, "cpu")
+        one_pass(runner, small())
+        bytes_read.clear()
+        made.add(one_pass(runner, small(prompt="Another prompt.")).notes.made.latents_sha256)
+        read[layers], model = bytes_read.total(), runner.model
+        assert (
+            0.95 * (estimate := model.placement.text_encoder_bytes)
+            <= model.text_encoder.device_bytes
+            <= 1.01 * estimate
+        )
+    assert len(made) == 1 and read[50] == 0 < read[30] < read[0] / 2
+
+
+def test_text_layers_give_way_to_a_larger_pass_and_come_back(monkeypatch):
+    runner = h3run.Runner(TINY, "cpu")
+    model, rows = runner.model, tokenize(runner.model, request_for(runner, SMALL))[0].layout.rows
+    footprint = model.footprints[None] = replace(model.footprints[None], least_working=0)
+    demand = Demand(rows + 3, 1)  # the prompts differ a little
+    card = -Placement(footprint, demand, Memory(0, 0), text_layers=50).spare(demand).gpu
+
+    def free_memory(_):
+        return Memory(card - sum(it.device_bytes for it in (model.transformer, model.vaes, model.text_encoder)), GIB)
+
+    monkeypatch.setattr(Hardware, "free_memory", free_memory)
+    monkeypatch.setattr(placement, "_SLACK_BYTES", 0)
+    monkeypatch.setattr(placement, "_TEXT_MARGIN_BYTES", 0)
+    held = []
+    for number, timeline in enumerate([SMALL, small(steps=1, width=64, height=64), SMALL]):
+        one_pass(runner, timeline | {"prompt": f"A ma{'nst'[number]}."})
+        held.append((model.placement.resident, len(model.text_encoder._kept)))
+    assert held[0] == held[2] == (3, 50) and held[1][0] == 3 and 0 < held[1][1] < 50
+
+
+def test_a_decoder_in_its_files_is_read_once_a_pass(runner, monkeypatch, bytes_read):
+    timeline = small(slots=["W"] * 17, width=288, height=32, steps=1)  # three clips of two tiles
+    right = one_pass(runner, timeline).frames
+    monkeypatch.setattr(placement, "_fastest_first", lambda all_in, _: [replace(all_in, decoder_from_files=True)])
+    one_pass(short := h3run.Runner(TINY, "cpu"), timeline)
+    bytes_read.clear()
+    assert (one_pass(short, timeline).frames == right).all()
+    assert bytes_read == {"vae": short.model.footprints[None].decoder}
 
 
 def test_out_of_gpu_memory_twice_is_a_failure(tmp_path, monkeypatch):
@@ -180,7 +257,7 @@ def test_free_ram_respects_every_cgroup_around_the_process(tmp_path, monkeypatch
 
 
 def test_processes_on_a_node_share_its_ram_and_a_user_may_limit_it(monkeypatch):
-    alone, held = ram.free_ram_bytes(), psutil.Process().memory_info().rss
+    alone, held = ram.free_ram_bytes(), psutil.Process().memory_full_info().pss
     with monkeypatch.context() as limited:
         limited.setenv("H3RUN_RAM_GIB", str(held / GIB + 0.5))
         assert ram.free_ram_bytes() == pytest.approx(GIB / 2, rel=0.1)

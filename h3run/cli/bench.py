@@ -87,7 +87,8 @@ def _lines(result: "Benchmark") -> list[str]:
         row("steps timed", [method.evaluations for method in methods], "{}"),
         row("load, s", [method.load_seconds for method in methods]),
         *(row(f"{stage}, s", [method.seconds.get(stage) for method in methods]) for stage in stages),
-        row("peak GPU GiB", [method.peak_gpu_bytes and method.peak_gpu_bytes / 2**30 for method in methods], "{:.1f}"),
+        row("GPU GiB needed", [it.needed_gpu_bytes and it.needed_gpu_bytes / 2**30 for it in methods], "{:.1f}"),
+        row("GPU GiB used", [it.peak_gpu_bytes and it.peak_gpu_bytes / 2**30 for it in methods], "{:.1f}"),
         row("velocity error", [method.velocity_error for method in methods], "{:.1e}"),
         row("latents error", [method.latents_error for method in methods], "{:.1e}"),
     ]

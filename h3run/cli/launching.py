@@ -21,12 +21,10 @@ from h3run.errors import InputError, RunError
 from h3run.files import scratch_folder
 from h3run.model.processes import GROUP_SIZE, HAS_SPEAKER, MEETING_FOLDER, Processes, is_gone
 from h3run.progress import log
-from h3run.resources import free_disk_bytes
 
 _BROKEN = 75  # the exit code of a process whose group can no longer work
 _CAUSE = "cause"
 _SECONDS_TO_UNWIND = 2
-_SHARED_MEMORY, _LEAST_SHARED_BYTES = Path("/dev/shm"), 2**30
 _dismissed = threading.Event()
 
 
@@ -36,6 +34,8 @@ def take_place(gpus: int | None) -> None:
         return
     if not 1 < gpus <= limits.GPUS:
         raise InputError(f"--gpus must be from 1 to {limits.GPUS}, not {gpus}")
+    if sys.platform != "linux":
+        raise InputError("--gpus needs Linux, as NCCL does. On Windows, use WSL2")
     processes = Processes.launched()
     if processes.count == 1:
         raise typer.Exit(_launch(gpus))
@@ -60,7 +60,8 @@ def dismiss_group(code: object) -> None:
     """When the lead's command has ended. If that failed before they met, the launcher stops the others."""
     processes = Processes.launched()
     if processes.group_size > 1 and not processes.is_follower and (processes.is_connected or not code):
-        processes.group().from_lead(None)
+        with (group := processes.group()).in_step():
+            group.from_lead(None)
         _dismissed.set()
 
 
@@ -112,10 +113,7 @@ def _launch(count: int) -> int:
 
 def _settings() -> dict[str, str]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    settings = {HAS_SPEAKER: "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    if free_disk_bytes(_SHARED_MEMORY) < _LEAST_SHARED_BYTES:  # as in Docker, by default. NVLink needs none
-        settings["NCCL_SHM_DISABLE"] = os.environ.get("NCCL_SHM_DISABLE", "1")
-    return settings
+    return {HAS_SPEAKER: "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
 
 def _exit_code(failures: Mapping[int, int], cause: Path) -> int:

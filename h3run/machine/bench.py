@@ -157,7 +157,7 @@ class _Bench:
         self._reference: dict[str, Tensor] = {}
 
     def baseline(self) -> Measurement:
-        hardware, steps = self._hardware, []
+        hardware, steps = replace(self._hardware, group=ALONE), []  # upstream runs on one card
         if self._is_compact:
             raise InputError("upstream's method does not run the compact model")
         values = sum(map(math.prod, self._description.sources["transformer"].shapes.values()))
@@ -166,7 +166,7 @@ class _Bench:
             raise InputError(f"it needs {needed / GIB:.0f} GiB of GPU memory, and {free / GIB:.0f} GiB is free")
         watch = Stopwatch(hardware)
         with hardware.running():
-            baseline = Baseline(self._description, self.tokens, hardware.is_cuda)
+            baseline = Baseline(replace(self._description, hardware=hardware), self.tokens, hardware.is_cuda)
             for step in range(_BASELINE_STEPS):
                 self._progress(BASELINE, step, _BASELINE_STEPS)
                 with watch.stage("step"):
@@ -214,6 +214,7 @@ class _Bench:
         measured = self._measurement(steps, checking + first.seconds["denoise"], notes.seconds, peak, kernel)
         measured.load_seconds = first.seconds["load"] - checking
         measured.placement, measured.kernels = notes.placement, notes.made.kernels
+        measured.needed_gpu_bytes = peak and peak - model.text_encoder.device_bytes
         measured.exchanged_bytes = sent[-1] - sent[-2]
         if model.hardware.group.size == 1:
             measured.shares = [self._share(model, processes) for processes in self._shares_of]
@@ -260,6 +261,7 @@ class _Bench:
             tflops=sum(step_flop(self._config, branch.layout) for branch in self.tokens) / step / 1e12,
             seconds=seconds,
             peak_gpu_bytes=peak,
+            needed_gpu_bytes=peak,
             kernel=kernel,
             evaluations=len(steps),
         )

@@ -1,18 +1,21 @@
 """Can this machine run the model? Each finding that is not ok says what to do."""
 
+import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 import torch
 from PIL import Image
 
-from h3run.errors import H3RunError
+from h3run.errors import H3RunError, RunError
 from h3run.files import scratch_folder
 from h3run.loader.card import is_full_size
 from h3run.loader.layouts import COMPACT, MINI
@@ -20,6 +23,8 @@ from h3run.loader.pin import load_pin
 from h3run.loader.weights import locate
 from h3run.machine.outlook import DEFAULT_CLIP, Outlook, choice, outlook, place_a_clip
 from h3run.model.checks import check_attention, check_product
+from h3run.model.compiling import COMPILED
+from h3run.model.driver import check_driver
 from h3run.model.hardware import choose_hardware
 from h3run.model.kernels import OFF, Kernels
 from h3run.model.placement import GIB
@@ -36,7 +41,6 @@ from h3run.runner.runner import Runner
 Status = Literal["ok", "warn", "fail"]
 Finding = tuple[Status, str]
 
-_LEAST_DRIVER = {"12": 525, "13": 580}  # by the CUDA release that torch was built for
 _SMALL_CLIP = Layout(40, (6, 30), (8, 13, 18, 9, 8, 11, 15), slots=7, rows_high=5, rows_wide=9, audio_steps=37)
 _HEAD_DIM = 128
 _CACHE_BYTES = 2 * GIB
@@ -70,6 +74,8 @@ class Doctor:
             "placement": self._placement,
             "tiny run": self._tiny_run,
         }
+        if self._hardware.idle_cards:
+            checks["several cards"] = self._several_cards
         if self._model in (None, COMPACT):
             checks |= {"pinned model": lambda: self._outlook(None), "compact model": lambda: self._outlook(COMPACT)}
             checks["choice"] = self._choice
@@ -86,18 +92,10 @@ class Doctor:
         return ("fail", detail) if self._needs_gpu else ("ok", "not needed for this model")
 
     def _driver(self) -> Finding:
-        if not shutil.which("nvidia-smi"):
-            return self._without_gpu("no NVIDIA driver found. Install one; in Docker, run with --gpus all")
-        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=60)
-        if answer.returncode or not answer.stdout.strip():
-            return self._without_gpu(f"nvidia-smi fails: {answer.stdout.strip()}. Reinstall the driver, or reboot")
-        version, cuda = answer.stdout.split()[0], torch.version.cuda
-        if cuda is None:
-            return self._without_gpu(f"{version}, but torch {torch.__version__} has no CUDA. Install a CUDA build")
-        if int(version.split(".")[0]) < (least := _LEAST_DRIVER.get(cuda.split(".")[0], 0)):
-            return self._without_gpu(f"{version} is too old for torch's CUDA {cuda}. Install driver {least} or newer")
-        return "ok", f"{version}, for torch {torch.__version__} with CUDA {cuda}"
+        try:
+            return "ok", f"{check_driver()}, for torch {torch.__version__} with CUDA {torch.version.cuda}"
+        except RunError as error:
+            return self._without_gpu(str(error))
 
     def _gpu(self) -> Finding:
         if not self._hardware.is_cuda:
@@ -192,10 +190,27 @@ class Doctor:
     def _tiny_run(self) -> Finding:
         runner = Runner(MINI, str(self._hardware.device), profile=self._profile.name)
         with scratch_folder() as scratch:
-            Image.linear_gradient("L").save(image := scratch / "first.png")
-            timeline = {"prompt": "A test.", "first_frame": image, "preset": "forward", "num_frames": 22}
-            [seen] = runner.generate(timeline, scratch, reuse=False).read_record().routing
+            [seen] = runner.generate(_tiny_timeline(scratch), scratch, reuse=False).read_record().routing
         return "ok", (
             f"{MINI} made a video on {self._hardware.device}. The probe saw {seen.closed_routes} routes closed, "
             f"and shares within {seen.largest_share_error:.1%}"
         )
+
+    def _several_cards(self) -> Finding:
+        """The same run on all of them, which first tries every link. One card works even if this does not."""
+        cards = self._hardware.idle_cards + 1
+        with scratch_folder() as scratch:
+            flags = ["--model", MINI, "--device", self._hardware.device.type, "--gpus", cards, "--out", scratch]
+            command = [sys.executable, "-m", "h3run", "generate", _tiny_timeline(scratch), *flags]
+            settings = {"H3RUN_CACHE_GIB": "0", "H3RUN_CACHE": str(scratch / "cache"), "H3RUN_DISABLE": COMPILED}
+            ended = subprocess.run(list(map(str, command)), env=os.environ | settings, capture_output=True, text=True)
+        if ended.returncode:
+            return "warn", f"`gpus` {cards} fails: {ended.stderr.strip().rpartition('error: ')[2]}"
+        return "ok", f"{MINI} made a video with `gpus` {cards}, and every link delivered what was sent"
+
+
+def _tiny_timeline(folder: Path) -> Path:
+    Image.linear_gradient("L").save(folder / "first.png")
+    fields = {"prompt": "A test.", "first_frame": "first.png", "preset": "forward", "num_frames": 22}
+    (timeline := folder / "timeline.json").write_text(json.dumps(fields))
+    return timeline

@@ -21,6 +21,8 @@ class Measurement(BaseModel):
     seconds: dict[str, float]
     """Each stage of one clip. For a profile it is a new timeline and prompt, on the loaded model."""
     peak_gpu_bytes: int | None
+    needed_gpu_bytes: int | None
+    """The peak without the part of the text encoder that is kept only because there is room for it."""
     kernel: str
     evaluations: int
     load_seconds: float | None = None

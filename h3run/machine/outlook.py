@@ -13,6 +13,7 @@ from h3run.machine.random_model import random_configs, random_weights
 from h3run.model.blueprint import Blueprint
 from h3run.model.footprint import footprint_of
 from h3run.model.hardware import Hardware
+from h3run.model.kernels import products_of
 from h3run.model.lora import Loras
 from h3run.model.placement import GIB, Demand, Footprint, Memory, Placement, choose_placement
 from h3run.model.profiles import Profile
@@ -76,8 +77,8 @@ def full_size_footprint(compact: bool, hardware: Hardware, profile: Profile) -> 
     sources, loras = random_weights(configs, compact)
     blueprint = Blueprint(configs, {"transformer": sources["transformer"].shapes})
     eight_bit = profile.eight_bit_blocks(blueprint.transformer.config.num_layers)
-    formats, product = sources["transformer"].formats, hardware.product_for(profile)
-    return footprint_of(blueprint, formats, Loras(loras, blueprint.transformer), hardware, product, eight_bit)
+    product = next(iter(products_of(hardware, profile, sources["transformer"].formats.values())), None)
+    return footprint_of(blueprint, sources, Loras(loras, blueprint.transformer), hardware, product, eight_bit)
 
 
 def place_a_clip(footprint: Footprint, memory: Memory) -> Placement | str:

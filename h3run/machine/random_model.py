@@ -8,10 +8,10 @@ from h3run.loader.folder import Configs
 from h3run.loader.layouts import MINI
 from h3run.loader.pin import load_pin
 from h3run.model import pruned
-from h3run.model.blueprint import Blueprint
+from h3run.model.blueprint import VOCABULARY, Blueprint
 from h3run.model.lora import LoraSource, lora_layers, tensor_names
 from h3run.model.projection import STOCK_LAYERS
-from h3run.model.quantized import Format, group_for
+from h3run.model.quantized import NVFP4, Format, group_for
 from h3run.model.tensors import RandomTensors, Shapes, TensorSource
 from h3run.resources import PACKAGE, read_config
 
@@ -37,7 +37,7 @@ def random_configs(full_size: bool, is_widened: bool = False) -> Configs:
 def random_weights(
     configs: Configs, compact: bool = False, turbo: bool = False
 ) -> tuple[dict[str, TensorSource], list[LoraSource]]:
-    """With a LoRA like H3-World's. A `compact` transformer is pruned, and its blocks are rotated INT8."""
+    """With a LoRA like H3-World's. A `compact` transformer is pruned and rotated INT8, and its text encoder NVFP4."""
     blueprint = Blueprint(configs, {"transformer": {pruned.TABLE: _PRUNED_TABLE}} if compact else None)
     shapes = blueprint.shapes()
     stock = tuple(f".{name}.weight" for names in STOCK_LAYERS.values() for name in names)
@@ -49,6 +49,10 @@ def random_weights(
     }
     sources: dict[str, TensorSource] = {part: RandomTensors(tensors) for part, tensors in shapes.items()}
     sources["transformer"] = RandomTensors(shapes["transformer"], formats)
+    if compact:
+        text = shapes["text_encoder"]
+        text_formats = {name: Format(NVFP4) for name in text if ".layers." in name and name.endswith("_proj.weight")}
+        sources["text_encoder"] = RandomTensors(text, text_formats | {VOCABULARY: Format(torch.int8)})
 
     layers = {layer: (outputs, inputs) for _, layer, inputs, outputs in lora_layers(blueprint.transformer)}
     loras = [LoraSource("H3-World's", _random_lora(layers, _LORA_RANK))]

@@ -20,6 +20,7 @@ from h3run.model.hardware import TORCH_LOCK
 from h3run.model.tensors import Shapes, TensorSource, check_fit, shapes_of
 
 TEXT_LAYER_PREFIX = "model.language_model.layers.{}."
+VOCABULARY = "model.language_model.embed_tokens.weight"
 
 
 class Blueprint:

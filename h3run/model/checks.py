@@ -1,6 +1,6 @@
 """Try each optimised piece against its plain form, on this device and at this pass's size."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from h3run.model.vaes import Vaes
 from h3run.progress import Progress
 from h3run.routing.accuracy import AttentionTrial
 from h3run.routing.attention import Routes
+from h3run.routing.kernels import SAGE
 from h3run.routing.layout import Layout
 from h3run.routing.merge import PLAIN
 from h3run.routing.patch import Rules
@@ -27,6 +28,7 @@ _ROUNDING = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 3e-2}
 _FP8_ROUNDING = 0.15
 _FP8_DRIFT = 0.02  # of a mean, in which rounding cancels. The probe, which would stop the run, allows a little more
 _PRODUCT_ROWS = 333
+_LARGE_KEY_MEAN = 4.0  # only for a kernel that smooths the keys: it would take most of FP8's precision
 
 
 def check_product(kernels: Kernels, hardware: Hardware, inputs: int, outputs: int) -> None:
@@ -45,10 +47,11 @@ def check_attention(kernels: Kernels, hardware: Hardware, layout: Layout, rules:
     routes = partial(Routes, layout, rules.reads, hardware.device)
     group, exact = hardware.group, _ROUNDING[hardware.dtype]
     own_heads = max(len(group.share(heads)), 1)
-    trial = AttentionTrial(layout, routes(), own_heads, dim, hardware.dtype, is_split=group.size > 1)
+    trial = cache(partial(AttentionTrial, layout, routes(), own_heads, dim, hardware.dtype, group.size > 1))
 
     def check(kernel: str, merge: str, tolerances: tuple[float, float] = (exact, exact)) -> None:
-        for error, tolerance in zip(trial.errors(routes(merge), kernel), tolerances, strict=True):
+        errors = trial(_LARGE_KEY_MEAN if kernel == SAGE else 0).errors(routes(merge), kernel)
+        for error, tolerance in zip(errors, tolerances, strict=True):
             _require_within(error, tolerance)
 
     kernels.settle("attention", lambda kernel: check(kernel, PLAIN))
@@ -82,7 +85,7 @@ def check_decoder(kernels: Kernels, hardware: Hardware, layout: Layout, vaes: Va
         progress("check decoder", 0, 1)
         shape = (1, vaes.video.config.latent_channels, vaes.clip_slots, 2 * layout.rows_high, 2 * layout.rows_wide)
         latents = _random(hardware, *shape).float()
-        ours, plain = (vaes.decode_tiles(latents, name) for name in (form, compiling.EAGER))
+        ours, plain = vaes.decode_clips([latents, latents], [form, compiling.EAGER])
         _require_near(ours, plain, _ROUNDING[vaes.dtype])
         progress("check decoder", 1, 1)
 

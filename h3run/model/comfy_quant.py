@@ -101,7 +101,8 @@ class QuantizedShards:
         if name not in list(_CODES):
             raise InputError(f"{where} has the format {name!r:.60}, and h3run reads only {', '.join(_CODES)}")
         group = options.get("convrot_groupsize", _DEFAULT_GROUP) if options.get("convrot") else 0
-        form = Format(_CODES[name], group, f"{layer}.pre_quant_scale" in shapes)
+        full_precision = bool(options.get("full_precision_matrix_mult"))
+        form = Format(_CODES[name], group, f"{layer}.pre_quant_scale" in shapes, full_precision)
         if len(shapes.get(weight, ())) != 2 or self._shards.dtype(weight) not in (form.codes, torch.uint8):
             raise InputError(f"{where} is said to be {name}, but has no matrix of such codes")
 

@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from h3run.loader.folder import TEXT_LAYERS
-from h3run.model.blueprint import Blueprint
+from h3run.model.blueprint import TEXT_LAYER_PREFIX, VOCABULARY, Blueprint
 from h3run.model.hardware import Hardware
 from h3run.model.lora import Loras
 from h3run.model.modulation import TABLE_LINES
 from h3run.model.placement import Footprint
-from h3run.model.projection import STOCK_LAYERS, projection_bytes
-from h3run.model.quantized import Format
+from h3run.model.projection import STOCK_LAYERS, layer_products, projection_bytes
 from h3run.model.shards import READ_AHEAD_BYTES
+from h3run.model.tensors import TensorSource
 from h3run.model.vaes import decoder_dtype
 
 _CLIP_BYTES_PER_ROW = 40_000  # decoded clips in float32, which every process holds whole
@@ -22,24 +22,36 @@ _HEADROOM = 1.5  # over the tensors that are alive at a block's widest point
 
 def footprint_of(
     blueprint: Blueprint,
-    formats: Mapping[str, Format],
+    sources: Mapping[str, TensorSource],
     loras: Loras,
     hardware: Hardware,
     product: str | None = None,
     eight_bit_blocks: Container[int] = (),
 ) -> Footprint:
-    """`formats` are those of the transformer's quantized weights."""
+    formats, text_formats = sources["transformer"].formats, sources["text_encoder"].formats
     transformer, config, size = blueprint.transformer, blueprint.transformer.config, hardware.dtype.itemsize
 
     def block_bytes(prefix: str, its_product: str | None) -> int:
         total = 0
-        for stock in STOCK_LAYERS.values():
-            names = [prefix + name for name in stock]
+        for layer, layer_product in layer_products(prefix, formats, its_product).items():
+            names = [prefix + name for name in STOCK_LAYERS[layer]]
             outputs, inputs = transformer.get_submodule(names[0]).weight.shape
             stored = formats.get(f"{names[0]}.weight")
-            total += projection_bytes(outputs * len(names), inputs, loras.rank(names), stored, its_product, size)
+            total += projection_bytes(outputs * len(names), inputs, loras.rank(names), stored, layer_product, size)
         return total
 
+    def text_bytes(module: nn.Module, prefix: str) -> int:
+        """As it is stored, with a float32 scale for each row of a quantized weight, and perhaps for each input."""
+        total = 0.0
+        for name, weight in module.named_parameters():
+            if stored := text_formats.get(prefix + name):
+                outputs, inputs = weight.shape
+                total += outputs * inputs * stored.bytes_a_weight + 4 * (outputs + stored.scales_input * inputs)
+            else:
+                total += weight.numel() * size
+        return int(total)
+
+    text = blueprint.text_encoder.language_model
     blocks = [
         block_bytes(f"transformer_blocks.{index}.", product if index in eight_bit_blocks else None)
         for index in range(config.num_layers)
@@ -55,7 +67,6 @@ def footprint_of(
     in_the_mlp = (6 if product == "int8" else 4) * config.ffn_dim  # an integer product comes out in 32 bits
     processes, text_encoder = hardware.group.size, _count(blueprint.text_encoder) * size
     per_row = 4 * config.hidden_size + max((8 if processes == 1 else 12) * inner, in_the_mlp)  # with what is exchanged
-    text_layers = len(hardware.group.shares(TEXT_LAYERS)[0]) * _count(blueprint.text_encoder.language_model.layers[0])
     return Footprint(
         blocks=blocks,
         decoder=decoder * decoder_dtype(hardware).itemsize,
@@ -65,7 +76,11 @@ def footprint_of(
         working_per_row=int(per_row * size * _HEADROOM / processes) + (_CLIP_BYTES_PER_ROW if processes > 1 else 0),
         reading=min(READ_AHEAD_BYTES, sum(blocks)),
         table=config.num_layers * TABLE_LINES * 6 * config.hidden_size * size,
-        text_encoder=(text_layers + _count(blueprint.text_encoder.visual)) * size if processes > 1 else None,
+        processes=processes,
+        vision_tower=_count(blueprint.text_encoder.visual) * size,
+        text_layer=max(text_bytes(text.layers[0], TEXT_LAYER_PREFIX.format(index)) for index in range(TEXT_LAYERS)),
+        text_layers=len(hardware.group.shares(TEXT_LAYERS)[0]),
+        vocabulary=text_bytes(text.embed_tokens, VOCABULARY.removesuffix("weight")),
     )
 
 

@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import RLock
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from h3run import internals
 from h3run.errors import InputError
 from h3run.group import ALONE, Group
+from h3run.model.driver import why_no_card
 from h3run.model.placement import Memory
 from h3run.model.processes import Processes
 from h3run.model.profiles import Profile
@@ -25,11 +26,18 @@ TORCH_LOCK = RLock()
 """Threads take turns. Streamed layers share their buffers, and torch's settings are the whole process's."""
 
 
+def _cpu_threads() -> int:
+    """A CPU's products round by their thread count. With one, a run alone and under torchrun give the same bits."""
+    with TORCH_LOCK:
+        return torch.get_num_threads() if os.environ.get("OMP_NUM_THREADS") else 1
+
+
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
     precision: str
     group: Group = ALONE
+    cpu_threads: int = field(default_factory=_cpu_threads)  # fixed here, since the build names it
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,8 +55,7 @@ class Hardware:
 
     @property
     def threads(self) -> int:
-        """A CPU's products round by their thread count. With one, a run alone and under torchrun give the same bits."""
-        return torch.get_num_threads() if self.is_cuda or os.environ.get("OMP_NUM_THREADS") else 1
+        return torch.get_num_threads() if self.is_cuda else self.cpu_threads
 
     @property
     def idle_cards(self) -> int:
@@ -67,10 +74,10 @@ class Hardware:
                 stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
             yield
 
-    def product_for(self, profile: Profile) -> str | None:
-        """A CPU imitates FP8."""
+    def products_for(self, profile: Profile) -> list[str]:
+        """Those of its 8-bit products that this device has. A CPU imitates FP8."""
         has_fp8 = not self.is_cuda or torch.cuda.get_device_capability(self.device) >= _LEAST_FOR_FP8
-        return next((product for product in profile.products if has_fp8 or product != "fp8"), None)
+        return [product for product in profile.products if has_fp8 or product != "fp8"]
 
     def synchronize(self) -> None:
         if self.is_cuda:
@@ -99,7 +106,7 @@ def choose_hardware(device: str | None, precision: str | None, profile: Profile)
         capability = torch.cuda.get_device_capability(chosen)
         if precision == "bf16" and capability < _LEAST_FOR_BF16:
             raise InputError(f"the {hardware.name} has no bf16: that needs an A100, an RTX 30 card or newer")
-        if profile.products and hardware.product_for(profile) is None:
+        if profile.products and not hardware.products_for(profile):
             raise InputError(
                 f"the {profile.name} profile needs FP8 (an H100, L40, RTX 40 card or newer), which the "
                 f"{hardware.name} does not have. Set `profile` to exact, int8 or fast"
@@ -123,8 +130,9 @@ def choose_device(asked: str | None) -> torch.device:
         )
     # Under a launcher, each process takes its own card.
     index = int(number or processes.rank_on_node)
-    if index >= (cards := torch.cuda.device_count()):
-        raise InputError(f"there is no cuda:{index}: torch sees {cards} CUDA cards. `h3run doctor` can say why")
+    # A driver that is too old still counts its cards.
+    if index >= (cards := torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        raise InputError(f"there is no cuda:{index}, since torch sees {cards} CUDA cards: {why_no_card()}")
     return torch.device("cuda", index)
 
 

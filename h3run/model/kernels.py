@@ -1,25 +1,25 @@
 """Which form of each optimised piece runs. One that fails its check gives way to the next."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import torch
 
-from h3run.errors import InputError, RunError
+from h3run.errors import RunError
 from h3run.model.compiling import COMPILED, EAGER
 from h3run.model.hardware import Hardware
 from h3run.model.profiles import Profile
+from h3run.model.quantized import Format
+from h3run.model.switches import switched_on
 from h3run.progress import log
 from h3run.routing.attention import TUNED_TABLE
-from h3run.routing.kernels import FP8_FORM_OF, KERNELS, MASKED, exact_kernels
-from h3run.routing.merge import MERGES, PLAIN, merges
+from h3run.routing.kernels import FP8_FORM_OF, MASKED, SAGE, exact_kernels, has_sage
+from h3run.routing.merge import PLAIN, merges
 from h3run.routing.patch import Rules
 
 Piece = Literal["attention", "8-bit attention", "merge", "8-bit product", "blocks", "decoder"]
 
 OFF = "off"  # of an 8-bit piece: the exact one runs in its place
-_SWITCHES = {*KERNELS, *MERGES, "fp8", "int8", COMPILED} - {PLAIN}
 _LONGEST_REASON = 300
 
 
@@ -30,20 +30,24 @@ class Disagrees(Exception):
 class Kernels:
     """For each piece, the forms that have not been given up, the fastest first."""
 
-    def __init__(self, hardware: Hardware, profile: Profile, rules: Rules, head_dim: int) -> None:
+    def __init__(
+        self, hardware: Hardware, profile: Profile, rules: Rules, head_dim: int, formats: Iterable[Format] = ()
+    ) -> None:
+        """`formats` are those of the transformer's quantized weights."""
         tuned = rules.reads == TUNED_TABLE
-        attention = exact_kernels(hardware.device, hardware.dtype, head_dim) if tuned else [MASKED]
-        attention = _switched_on(attention)
-        fp8_attention = [FP8_FORM_OF[name] for name in attention if name in FP8_FORM_OF]
-        product = hardware.product_for(profile)
+        attention = switched_on(exact_kernels(hardware.device, hardware.dtype, head_dim) if tuned else [MASKED])
+        products = products_of(hardware, profile, formats)
+        eight_bit = [FP8_FORM_OF[name] for name in attention if name in FP8_FORM_OF and "fp8" in products]
+        if products and attention != [MASKED] and hardware.is_cuda and has_sage():
+            eight_bit.append(SAGE)
         compiling = [COMPILED, EAGER] if hardware.is_cuda else [EAGER]
         self._forms: dict[Piece, list[str]] = {
             "attention": attention,
-            "8-bit attention": _switched_on([*fp8_attention, OFF] if product == "fp8" else [OFF]),
-            "merge": _switched_on(merges(hardware.device) if attention != [MASKED] else [PLAIN]),
-            "8-bit product": _switched_on([product, OFF] if product else [OFF]),
-            "blocks": _switched_on(compiling),
-            "decoder": _switched_on(compiling),
+            "8-bit attention": switched_on([*eight_bit, OFF]),
+            "merge": switched_on(merges(hardware.device) if attention != [MASKED] else [PLAIN]),
+            "8-bit product": switched_on([*products, OFF]),
+            "blocks": switched_on(compiling),
+            "decoder": switched_on(compiling),
         }
         self._group = hardware.group
         self.given_up: list[str] = []
@@ -74,6 +78,12 @@ class Kernels:
             log.warning(self.given_up[-1])
 
 
+def products_of(hardware: Hardware, profile: Profile, formats: Iterable[Format]) -> list[str]:
+    """The 8-bit products to try, in order. INT8 goes first for INT8 weights, which FP8 would round a second time."""
+    is_int8 = any(stored.codes == torch.int8 for stored in formats)
+    return sorted(hardware.products_for(profile), key=lambda product: is_int8 and product != "int8")
+
+
 def _why_it_fails(check: Callable[[str], None], form: str) -> str | None:
     try:
         check(form)
@@ -83,10 +93,3 @@ def _why_it_fails(check: Callable[[str], None], form: str) -> str | None:
         why = str(error) if isinstance(error, Disagrees) else f"{type(error).__name__}: {error}"
         return " ".join(why.split())[:_LONGEST_REASON]
     return None
-
-
-def _switched_on(forms: list[str]) -> list[str]:
-    switched_off = set(os.environ.get("H3RUN_DISABLE", "").replace(",", " ").split())
-    if unknown := switched_off - _SWITCHES:
-        raise InputError(f"H3RUN_DISABLE has {min(unknown)!r}; it takes any of: {', '.join(sorted(_SWITCHES))}")
-    return [form for form in forms if form not in switched_off]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from h3run.errors import InputError, RunError
@@ -50,23 +50,24 @@ class Description:
 class Model:
     """Checks the tensors' names and shapes when made. All else is to be called within `hardware.running()`."""
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: Description, tokenizer: Tokenizer | None = None) -> None:
         self.description, self.hardware, self.rules = description, description.hardware, description.rules
-        self.tokenizer = Tokenizer(description.configs.folder)
+        self.tokenizer = tokenizer or Tokenizer(description.configs.folder)
         blueprint = description.blueprint()
         blueprint.check(description.sources, description.origins)
         self.config, self.loras = blueprint.transformer.config, Loras(description.loras, blueprint.transformer)
         blocks, asked = self.config.num_layers, description.resident_blocks
         if asked is not None and not 0 <= asked <= blocks:
             raise InputError(f"`resident_blocks` must be from 0 to this model's {blocks}, not {asked}")
-        self.kernels = Kernels(self.hardware, description.profile, self.rules, self.config.attention_head_dim)
-        formats, eight_bit = description.sources["transformer"].formats, description.profile.eight_bit_blocks(blocks)
-        self.footprints = {  # the 8-bit product may yet give way
-            product: footprint_of(blueprint, formats, self.loras, self.hardware, product, eight_bit)
-            for product in {None, self.kernels.product}
+        profile, formats = description.profile, description.sources["transformer"].formats.values()
+        self.kernels = Kernels(self.hardware, profile, self.rules, self.config.attention_head_dim, formats)
+        eight_bit = profile.eight_bit_blocks(blocks)
+        self.footprints = {  # each 8-bit product may yet give way to the next
+            product: footprint_of(blueprint, description.sources, self.loras, self.hardware, product, eight_bit)
+            for product in (None, *self.hardware.products_for(profile))
         }
         self.placement: Placement | None = None  # the last that was chosen
-        self._most_resident = blocks
+        self._most_resident, self._may_keep_text = blocks, True
         self._checked_rows = 0
         self._has_ends = self._is_placed = False
         self._take_over(blueprint)
@@ -79,7 +80,8 @@ class Model:
         # Largest first. One that cannot run at all must neither fail this pass, nor hide the next largest.
         aims = sorted({Demand(*map(max, demand, other)) for other in (demand, *ahead)}, reverse=True)
         if not (self._is_placed and self.placement and self.placement.suits(demand, aims[0])):
-            self.placement, self._is_placed = self._choose_placement(aims), False
+            chosen = self._choose_placement(aims)
+            self.placement, self._is_placed = chosen if self._may_keep_text else replace(chosen, text_layers=0), False
 
         # The check needs a block's room. Before the first load there is plenty; later, once blocks have made way.
         is_unchecked = layout.rows > self._checked_rows * _GROWTH_BETWEEN_CHECKS
@@ -101,18 +103,21 @@ class Model:
                 self.hardware.release_memory()
 
     def stream_more(self) -> bool:
-        """After running out of memory: have the next load leave twice the working room, if any block can still go."""
+        """After running out of memory: have the next load leave twice the working room, if anything can still go."""
         if self.placement is None or not self.placement.resident:
             return False
         footprint = self.placement.footprint
-        leaving = math.ceil(footprint.working(self.placement.demand.rows) / min(footprint.blocks))
-        self._most_resident, self._is_placed = max(0, self.placement.resident - leaving), False
+        missing = footprint.working(self.placement.demand.rows) - self.placement.text_encoder_bytes
+        leaving = max(0, math.ceil(missing / min(footprint.blocks)))
+        self._most_resident = max(0, self.placement.resident - leaving)
+        self._may_keep_text = self._is_placed = False
         return True
 
     def _choose_placement(self, aims: Sequence[Demand]) -> Placement:
         footprint = self.footprints[self.kernels.product]
-        on_device = self.transformer.device_bytes + self.vaes.device_bytes + self._text_encoder.device_bytes
-        own = self.hardware.free_memory().plus(on_device, self.transformer.blocks.ram_bytes)
+        on_device = self.transformer.device_bytes + self.vaes.device_bytes + self.text_encoder.device_bytes
+        in_ram = self.transformer.blocks.ram_bytes + self.text_encoder.ram_bytes
+        own = self.hardware.free_memory().plus(on_device, in_ram, footprint.processes)
         memory, asked = Memory.least(self.hardware.group.from_each(own)), self.description.resident_blocks
         counts: Sequence[int] = range(self._most_resident + 1) if asked is None else [min(asked, self._most_resident)]
         for aim in aims[:-1]:
@@ -127,8 +132,8 @@ class Model:
             blueprint.transformer, sources["transformer"], self.loras, self.hardware, profile, self.kernels
         )
         self.vaes = Vaes(blueprint.vae, blueprint.audio_vae, sources["vae"], sources["audio_vae"], self.hardware)
-        self._text_encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], self.hardware)
-        self.embedder = Embedder(self.tokenizer, self._text_encoder, cache)
+        self.text_encoder = TextEncoder(blueprint.text_encoder, sources["text_encoder"], self.hardware)
+        self.embedder = Embedder(self.tokenizer, self.text_encoder, cache)
         self.modulation = Modulation(self.transformer, cache, self.hardware.group)
         self._has_ends = self._is_placed = False
 
@@ -154,9 +159,9 @@ class Model:
         if self._is_placed:
             return
         # Whatever leaves the device goes before anything comes.
-        self._text_encoder.place(placement.keeps_text_encoder)
+        self.text_encoder.place(placement.text_layers, placement.keeps_vocabulary)
         if placement.decoder_from_files:
             self.vaes.place_decoder(from_files=True)
         self.transformer.blocks.place(placement.from_ram, placement.from_files, progress)
         self.vaes.place_decoder(placement.decoder_from_files)
-        self._is_placed, self._most_resident = True, self.config.num_layers
+        self._most_resident, self._may_keep_text, self._is_placed = self.config.num_layers, True, True

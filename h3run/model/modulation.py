@@ -1,5 +1,6 @@
 """Modulation tables. AdaLN is 13 of the 33 billion parameters and depends only on the timestep, so it runs once."""
 
+import math
 from contextlib import closing
 from typing import Any
 
@@ -54,21 +55,19 @@ class Modulation:
         return self._last[1]
 
     def _for_all(self, key: object, times: Tensor, progress: Progress) -> Tensor:
-        """The lead has the cache. What is not in it, the processes compute between them."""
+        """The group has one copy. The lead fills it from its cache, or else the processes compute it between them."""
         module, group = self._transformer.module, self._group
         shape = len(times), module.config.num_layers, TABLE_LINES, 6 * module.config.hidden_size
+        dtype = module.context_embedder.weight.dtype
+        tables = group.shared_bytes(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
         cached = self._cache.get("modulation", key) if group.is_lead else None
-        tables = torch.empty(shape, dtype=module.context_embedder.weight.dtype) if cached is None else cached
-        is_cached = group.from_lead(cached is not None)
-        shares = [range(shape[1])] if is_cached else group.shares(shape[1])
-        if not is_cached:
-            self._compute(tables, shares[group.rank], times, progress)
-        if group.size > 1:
-            for owner, share in enumerate(shares):
-                for block in share:
-                    tables[:, block] = group.spread(tables[:, block].contiguous().to(times.device), owner)
-        if group.is_lead and not is_cached:
-            self._cache.put("modulation", key, tables)
+        if cached is not None:
+            tables.copy_(cached)
+        if not group.from_lead(cached is not None):
+            self._compute(tables, group.share(shape[1]), times, progress)
+            group.barrier()
+            if group.is_lead:
+                self._cache.put("modulation", key, tables)
         return tables
 
     def _compute(self, tables: Tensor, blocks: range, times: Tensor, progress: Progress) -> None:

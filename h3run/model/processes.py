@@ -77,8 +77,13 @@ class Processes:
             distributed.all_gather_object(values, value, _connect(self).leads)
         return values
 
+    @property
+    def peers(self) -> list[int]:
+        """The process ids of the group's others."""
+        return _connect(self).peers if self.is_connected else []
+
     def has_lost_a_peer(self) -> bool:
-        return self.is_connected and any(map(is_gone, _connect(self).peers))
+        return any(map(is_gone, self.peers))
 
     def all_failed_alike(self, name: str, failure: str) -> bool:
         """Whether the whole group met this failure at the same point of the work so named, and so can go on."""
@@ -127,4 +132,5 @@ def _connect(processes: Processes) -> _Connection:
     has_cards = torch.cuda.is_available() and distributed.is_nccl_available()
     group = Group(rank % size, size, own_of(groups, "gloo"), own_of(groups, "nccl") if has_cards else None)
     leads = own_of([range(0, count, size)], "gloo")
-    return _Connection(store, group, leads, [pid for pid in group.from_each(os.getpid()) if pid != os.getpid()])
+    with group.in_step():
+        return _Connection(store, group, leads, [pid for pid in group.from_each(os.getpid()) if pid != os.getpid()])

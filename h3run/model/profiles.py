@@ -16,7 +16,7 @@ class Stride(BaseModel, frozen=True):
 
 class Profile(BaseModel, frozen=True):
     name: str
-    products: tuple[str, ...] = ()  # 8-bit ones, of which the first that the card has is used
+    products: tuple[str, ...] = ()  # 8-bit ones, of which the first that works on the card is used
     full_precision_ends: float = 0.0
     evaluate: tuple[Stride, ...] = (Stride(until=1.0, every=1),)
 

@@ -1,5 +1,6 @@
 """A block's matrix products: q, k and v fused, the LoRAs unmerged, and 8 bits if they are stored or asked for."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import linear, pad
 from h3run import internals
 from h3run.model.lora import Adapter, Loras
 from h3run.model.quantized import (
+    NVFP4,
     QUANTIZED_FIELDS,
     Format,
     Quantized,
@@ -31,6 +33,7 @@ STOCK_LAYERS = {
     "ff.net.0.proj": ("ff.net.0.proj",),
     "ff.net.2": ("ff.net.2",),
 }
+Products = Mapping[str, str | None]  # by projection
 
 
 class Projection(nn.Module):
@@ -70,8 +73,10 @@ class Projection(nn.Module):
             return linear(x, self.weight)
         if self.product == "fp8":
             return fp8_product(x, self.weight, self.scale)
-        weight = self._quantized().expanded(x.dtype)
-        return linear(x, weight if self.up is None else torch.cat([weight, self.up], 1))
+        weight = self._quantized()
+        if torch.compiler.is_compiling() and weight.weight.dtype != torch.int8:
+            return linear(x, _expand_in_a_graph(*weight, self.up, x.dtype))
+        return linear(x, _expand(*weight, self.up, x.dtype))
 
     def _quantized(self) -> Quantized:
         return Quantized(*(getattr(self, name) for name in QUANTIZED_FIELDS))
@@ -82,8 +87,30 @@ def _fill_spare_columns(wide: Tensor, down: Tensor) -> None:
     wide[:, inputs:] = linear(wide[:, :inputs], down)
 
 
+def _expand(
+    weight: Tensor,
+    scale: Tensor,
+    block_scale: Tensor | None,
+    rotation: Tensor | None,
+    input_scale: Tensor | None,
+    up: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    matrix = Quantized(weight, scale, block_scale, rotation, input_scale).expanded(dtype)
+    return matrix if up is None else torch.cat([matrix, up], 1)
+
+
 # An operator of its own, because the compiler would turn an assignment to a slice into a copy of the whole.
 _fill_in_a_graph = torch.library.custom_op("h3run::fill_spare_columns", _fill_spare_columns, mutates_args=["wide"])
+# An operator of its own, because Triton refuses FP8 before sm89, and NVFP4's scales are FP8 too.
+_expand_in_a_graph = torch.library.custom_op("h3run::expand", _expand, mutates_args=())
+
+
+@_expand_in_a_graph.register_fake
+def _expanded_shape(weight: Tensor, *others: Any) -> Tensor:
+    *_, up, dtype = others
+    inputs = weight.shape[1] * (2 if weight.dtype == NVFP4 else 1)
+    return weight.new_empty(len(weight), inputs + (0 if up is None else up.shape[1]), dtype=dtype)
 
 
 def rows_to_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,13 +137,22 @@ def install_projections(block: Any) -> None:
     block.ff.net[0].proj, block.ff.net[2] = Projection(), Projection()
 
 
-def set_product(block: nn.Module, product: str | None) -> None:
-    for layer in STOCK_LAYERS:
+def layer_products(prefix: str, formats: Mapping[str, Format], product: str | None) -> Products:
+    """A block's 8-bit product, for each projection whose file does not ask for full precision."""
+    spared = {name for name, stored in formats.items() if name.startswith(prefix) and stored.full_precision}
+    return {
+        layer: product if spared.isdisjoint(f"{prefix}{name}.weight" for name in stock) else None
+        for layer, stock in STOCK_LAYERS.items()
+    }
+
+
+def set_products(block: nn.Module, products: Products) -> None:
+    for layer, product in products.items():
         block.get_submodule(layer).product = product  # type: ignore[assignment]
 
 
 def as_projections(
-    weights: dict[str, Weight], prefix: str, loras: Loras, product: str | None, dtype: torch.dtype
+    weights: dict[str, Weight], prefix: str, loras: Loras, products: Products, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """From a stock block's weights, which are used up, to the tensors of a block with projections."""
     tensors: dict[str, Tensor] = {}
@@ -124,9 +160,8 @@ def as_projections(
         weight = stacked([weights.pop(f"{name}.weight") for name in stock], dtype)
         device = (weight.weight if isinstance(weight, Quantized) else weight).device
         adapter = loras.adapter([prefix + name for name in stock], device, dtype)
-        tensors |= {
-            f"{layer}.{name}": it for name, it in _tensors(weight, adapter, product, dtype).items() if it is not None
-        }
+        own = _tensors(weight, adapter, products[layer], dtype)
+        tensors |= {f"{layer}.{name}": it for name, it in own.items() if it is not None}
     return tensors | {name: dense(weight, dtype) for name, weight in weights.items()}
 
 

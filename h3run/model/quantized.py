@@ -21,6 +21,7 @@ class Format:
     codes: torch.dtype  # torch.int8, FP8 or NVFP4
     rotation: int = 0  # the inputs in each group that was rotated before rounding
     scales_input: bool = False
+    full_precision: bool = False  # its file says that an 8-bit product would harm this layer
 
     @property
     def bytes_a_weight(self) -> float:
@@ -43,6 +44,10 @@ class Quantized(NamedTuple):
         values = rotated(values, self.rotation).mul_(self.scale)
         return values if self.input_scale is None else values.mul_(self.input_scale)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self if part is not None)
+
     def with_rows(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
         return self._replace(**{name: _by_bytes(change, getattr(self, name)) for name in self.row_fields})
 
@@ -57,6 +62,12 @@ Weight = Tensor | Quantized
 
 def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
     return weight.expanded(dtype) if isinstance(weight, Quantized) else weight
+
+
+def rows_of(weight: Weight, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return (
+        weight.with_rows(lambda values: values[rows]).expanded(dtype) if isinstance(weight, Quantized) else weight[rows]
+    )
 
 
 def stacked(parts: Sequence[Weight], dtype: torch.dtype) -> Weight:

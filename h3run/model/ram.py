@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,17 +17,25 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def free_ram_bytes() -> int:
-    """This process's share of the free RAM, within the limits of any container, Slurm job or systemd unit."""
-    free = min(psutil.virtual_memory().available, *_room_in_cgroups(), _room_under_own_limit())
-    processes = Processes.launched().count_on_node
-    if processes == 1:
+    """The group's share of the free RAM, within the limits of any container, Slurm job or systemd unit."""
+    processes = Processes.launched()
+    own, groups = [os.getpid(), *processes.peers], processes.count_on_node // processes.group_size
+    free = min(psutil.virtual_memory().available, *_room_in_cgroups(), _room_under_own_limit(own))
+    if groups == 1:
         return free
-    # Count what the node's other workers hold already, so that a share does not depend on who loads first.
-    held = {}
-    for worker in psutil.Process(os.getppid()).children():
+    # Count what the node's other groups hold already, so that a share does not depend on who loads first.
+    workers = [worker.pid for worker in psutil.Process(os.getppid()).children()]
+    return min(free, (free + held_ram_bytes(workers)) // groups - held_ram_bytes(own))
+
+
+def held_ram_bytes(pids: Iterable[int]) -> int:
+    """With the pages that they share counted once, where the system tells which those are."""
+    held = 0
+    for pid in pids:
         with suppress(psutil.Error):
-            held[worker.pid] = worker.memory_info().rss
-    return min(free, (free + sum(held.values())) // processes - held.get(os.getpid(), 0))
+            memory = psutil.Process(pid).memory_full_info()
+            held += getattr(memory, "pss", memory.rss)
+    return held
 
 
 def peak_ram_bytes() -> int:
@@ -40,11 +48,11 @@ def peak_ram_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _room_under_own_limit() -> int:
+def _room_under_own_limit(pids: Iterable[int]) -> int:
     if not (written := os.environ.get("H3RUN_RAM_GIB")):
         return sys.maxsize
     try:
-        return int(float(written) * GIB) - psutil.Process().memory_info().rss
+        return int(float(written) * GIB) - held_ram_bytes(pids)
     except (ValueError, OverflowError):
         raise InputError(f"H3RUN_RAM_GIB should be a number of GiB, not {written!r}") from None
 

@@ -18,6 +18,8 @@ from torch import Tensor
 from h3run.errors import InputError, RunError
 from h3run.group import ALONE, Group
 from h3run.loader.digests import version_of
+from h3run.model.pinning import read_buffer
+from h3run.model.processes import Processes
 from h3run.model.quantized import Format
 from h3run.model.tensors import Wanted
 
@@ -27,7 +29,7 @@ _PIECE_BYTES = 2**24
 _PIECES_AHEAD = 64  # more than a block, or a layer of the text encoder
 _LEAST_FOR_A_THREAD = 2**20
 _THREADS = 8
-READ_AHEAD_BYTES = _PIECES_AHEAD * _PIECE_BYTES
+READ_AHEAD_BYTES = _PIECES_AHEAD * _PIECE_BYTES  # for a whole group
 
 
 @dataclass(frozen=True)
@@ -122,21 +124,21 @@ class Shards:
 
 def _on_the_device(spans: Sequence[_Span], device: torch.device, readers: Group) -> Generator[Tensor, None, None]:
     """The processes take the spans in turn, so that a node reads its files once."""
-    with closing(_read_ahead(spans[readers.rank :: readers.size], pinned=device.type == "cuda")) as own:
+    with closing(_read_ahead(spans[readers.rank :: readers.size], device)) as own:
         for owner, span in zip(cycle(range(readers.size)), spans):
             is_own = owner == readers.rank
             piece = next(own).to(device) if is_own else torch.empty(span.size, dtype=torch.uint8, device=device)
             yield readers.spread(piece, owner)
 
 
-def _read_ahead(spans: Sequence[_Span], pinned: bool) -> Generator[Tensor, None, None]:
+def _read_ahead(spans: Sequence[_Span], device: torch.device) -> Generator[Tensor, None, None]:
     """Each span's bytes, which last until the next is asked for. Threads read the large ones into a ring of buffers."""
     large = (span for span in spans if span.size >= _LEAST_FOR_A_THREAD)
     pool = ThreadPoolExecutor(_THREADS)
     try:
         ring: deque[tuple[Tensor, Future[Tensor]]] = deque()
-        for span in islice(large, _PIECES_AHEAD):
-            buffer = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=pinned)
+        for span in islice(large, max(_PIECES_AHEAD // Processes.launched().group_size, 1)):
+            buffer = read_buffer(_PIECE_BYTES, device)
             ring.append((buffer, pool.submit(span.read_into, buffer)))
         for span in spans:
             if span.size < _LEAST_FOR_A_THREAD:

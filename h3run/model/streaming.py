@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from h3run.model.hardware import Hardware
+from h3run.model.pinning import PinnedInPlace
 from h3run.model.placement import STAGING_BUFFERS
 from h3run.model.tensors import Turns, assign, empty, held_bytes, holding
 from h3run.progress import Progress
@@ -17,7 +18,6 @@ ReadBlocks = Callable[[Sequence[int]], Iterator[dict[str, Tensor]]]
 Home = Literal["device", "RAM", "files"]
 
 _ALIGNMENT = 512
-_PIECE_BYTES = 2**25  # torch rounds pinned allocations up to a power of two, so a block is cut into such pieces
 
 
 class BlockStack:
@@ -28,10 +28,9 @@ class BlockStack:
 
     def __init__(self, blocks: Sequence[nn.Module], read: ReadBlocks, hardware: Hardware) -> None:
         self._blocks, self._read, self._hardware = blocks, read, hardware
-        self._backend: Any = torch.get_device_module(hardware.device)
         self._copier: Any = None
         self._homes: list[Home] = ["files"] * len(blocks)
-        self._parked: dict[int, list[Tensor]] = {}  # a block's parameters, as bytes in RAM
+        self._parked: dict[int, PinnedInPlace] = {}  # a block's parameters, as bytes in RAM
         self._buffers: list[Tensor] = []
 
     @property
@@ -40,7 +39,7 @@ class BlockStack:
 
     @property
     def ram_bytes(self) -> int:
-        return sum(len(piece) for pieces in self._parked.values() for piece in pieces)
+        return sum(len(parked.content) for parked in self._parked.values())
 
     def place(self, from_ram: Container[int], from_files: Container[int], progress: Progress) -> None:
         """Reads only the blocks whose home changes. If it is interrupted, it can be called again."""
@@ -78,6 +77,10 @@ class BlockStack:
                 with holding(block, next(from_files)):
                     yield block
 
+    @property
+    def _backend(self) -> Any:
+        return torch.get_device_module(self._hardware.device)
+
     def _at(self, home: Home) -> list[int]:
         return [index for index, its_home in enumerate(self._homes) if its_home == home]
 
@@ -92,17 +95,19 @@ class BlockStack:
                 empty(self._blocks[index])
         self._hardware.release_memory()
 
-    def _park(self, block: nn.Module) -> list[Tensor]:
+    def _park(self, block: nn.Module) -> PinnedInPlace:
+        """The processes of a group have the same blocks, so they keep one copy, and each writes a part of it."""
         contents = (parameter.detach().flatten().view(torch.uint8) for parameter in block.parameters())
         packed = torch.cat([pad(content, (0, -len(content) % _ALIGNMENT)) for content in contents])
         empty(block)
-        return [
-            torch.empty(len(part), dtype=torch.uint8, pin_memory=self._hardware.is_cuda).copy_(part)
-            for part in packed.split(_PIECE_BYTES)
-        ]
+        group = self._hardware.group
+        parked, own = PinnedInPlace(group.shared_bytes(len(packed)), self._hardware.device), group.own(len(packed))
+        parked.content[own] = packed[own]
+        group.barrier()
+        return parked
 
     def _stage(self) -> None:
-        size, device = max(sum(map(len, pieces)) for pieces in self._parked.values()), self._hardware.device
+        size, device = max(len(parked.content) for parked in self._parked.values()), self._hardware.device
         self._copier = self._backend.Stream()
         self._buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(STAGING_BUFFERS)]
         for index, buffer in zip(self._at("RAM"), cycle(self._buffers)):
@@ -112,8 +117,8 @@ class BlockStack:
         # The block that last used this buffer may still be running.
         self._copier.wait_stream(self._backend.current_stream())
         with self._backend.stream(self._copier):
-            for part, piece in zip(buffer.split(_PIECE_BYTES), self._parked[index], strict=False):
-                part[: len(piece)].copy_(piece, non_blocking=True)
+            content = self._parked[index].content
+            buffer[: len(content)].copy_(content, non_blocking=True)
         return self._copier.record_event()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from h3run.errors import InputError
 from h3run.group import ALONE, Group
-from h3run.model.quantized import NVFP4, NVFP4_BLOCK, Format, Quantized, Weight, dense, rotation_matrix
+from h3run.model.quantized import NVFP4, NVFP4_BLOCK, Format, Quantized, Weight, dense, rotation_matrix, rows_of
 from h3run.routing.kernels import FP8
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -52,7 +52,7 @@ class RandomTensors:
             yield {name: self._weight(name, dtype, device) for name, dtype in group.items()}
 
     def read_rows(self, name: str, rows: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self._draw(name, dtype, device)[rows]
+        return rows_of(self._weight(name, dtype, device), rows, dtype)
 
     def _weight(self, name: str, dtype: torch.dtype, device: torch.device) -> Weight:
         values = self._draw(name, dtype, device)

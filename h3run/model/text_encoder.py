@@ -1,21 +1,21 @@
-"""Qwen3-VL. Its 50 GB pass through the device one layer at a time, unless several cards can keep them."""
+"""Qwen3-VL. The layers that fit stay on the device as they are stored. The rest pass through it one at a time."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from h3run.loader.folder import TEXT_LAYERS
-from h3run.model.blueprint import TEXT_LAYER_PREFIX
+from h3run.model.blueprint import TEXT_LAYER_PREFIX, VOCABULARY
 from h3run.model.hardware import Hardware
-from h3run.model.tensors import Filler, TensorSource, Turns, assign, empty, held_bytes
+from h3run.model.quantized import Weight, dense, rows_of
+from h3run.model.tensors import Filler, TensorSource, Turns, empty, held_bytes, holding
 from h3run.progress import Progress
 from h3run.routing.kernels import without_cudnn_attention
 
-_VOCABULARY = "model.language_model.embed_tokens.weight"
+_CPU = torch.device("cpu")
 
 
 class _Words(nn.Module):
@@ -61,26 +61,34 @@ class TextEncoder:
     def __init__(self, empty_model: Any, source: TensorSource, hardware: Hardware) -> None:
         self._model, self._filler = empty_model, Filler(source, hardware.device, hardware.dtype)
         self.device, self.group = hardware.device, hardware.group
-        self._layer = empty_model.language_model.layers[0]
+        self._layer = empty_model.language_model.layers[0].eval()
         empty_model.language_model.layers[0] = _Entrance()
         self._own = self.group.share(TEXT_LAYERS)
-        self._stays = False
-        self._kept: list[nn.Module] = []
+        self._layers_to_keep, self._keeps_vocabulary = 0, False
+        self._kept: list[dict[str, Weight]] = []  # the first of its own layers
+        self._vocabulary: Weight | None = None  # in RAM
 
     @property
     def device_bytes(self) -> int:
-        return held_bytes([self._model, *self._kept])
+        return held_bytes([self._model]) + sum(weight.nbytes for layer in self._kept for weight in layer.values())
 
-    def place(self, stays: bool) -> None:
-        """If it stays, it is read for the first text and not again."""
-        self._stays = stays
-        if not stays:
-            self._kept = []
+    @property
+    def ram_bytes(self) -> int:
+        return 0 if self._vocabulary is None else self._vocabulary.nbytes
+
+    def place(self, layers: int, keeps_vocabulary: bool) -> None:
+        """What is to stay is read for the first text, and not again."""
+        self._layers_to_keep, self._keeps_vocabulary = layers, keeps_vocabulary
+        del self._kept[layers:]
+        if not layers:
             empty(self._model)
+        if not keeps_vocabulary:
+            self._vocabulary = None
 
     def encode(self, inputs: Sequence[Mapping[str, Tensor]], progress: Progress) -> list[Tensor]:
         """Each of the lead's texts' hidden state, [tokens, dim]. None is batched: padding would change its result."""
         group = self.group
+        self._read_layers_to_keep(progress)
         progress("encode text", 0, len(self._own))
         with without_cudnn_attention(), closing(self._own_layers()) as layers:
             texts = group.from_lead(self._enter(inputs) if group.is_lead else [], self.device)
@@ -93,25 +101,39 @@ class TextEncoder:
                     text.hidden = group.spread(text.hidden.contiguous(), owner)
         return [text.hidden[0] for text in texts]
 
+    def _read_layers_to_keep(self, progress: Progress) -> None:
+        """Before the sweep, in which the processes take turns, so that all of them read at once."""
+        prefixes = [TEXT_LAYER_PREFIX.format(index) for index in self._own[len(self._kept) : self._layers_to_keep]]
+        for done, weights in enumerate(self._filler.read_as_stored(list(self._layer.state_dict()), prefixes), 1):
+            self._kept.append(weights)
+            progress("load text encoder", done, len(prefixes))
+
     def _own_layers(self) -> Turns:
-        """Those that stay are read now, by all the processes at once."""
-        prefixes = [TEXT_LAYER_PREFIX.format(index) for index in self._own]
-        if not self._stays:
-            return self._filler.each_in_turn(self._layer, prefixes)
-        for weights in self._filler.read(list(self._layer.state_dict()), prefixes[len(self._kept) :]):
-            assign(layer := deepcopy(self._layer).eval(), weights)
-            self._kept.append(layer)
-        return (layer for layer in self._kept)
+        for weights in self._kept:
+            with holding(self._layer, {name: dense(weight, self._filler.dtype) for name, weight in weights.items()}):
+                yield self._layer
+        prefixes = [TEXT_LAYER_PREFIX.format(index) for index in self._own[len(self._kept) :]]
+        yield from self._filler.each_in_turn(self._layer, prefixes)
+
+    def _word_rows(self, ids: Tensor) -> Tensor:
+        """On the CPU whether the vocabulary is kept or not, so that quantized rows expand to the same bits."""
+        source, dtype = self._filler.source, self._filler.dtype
+        if not self._keeps_vocabulary:
+            return source.read_rows(VOCABULARY, ids, dtype, _CPU)
+        if self._vocabulary is None:
+            [read] = source.read([{VOCABULARY: dtype}], _CPU)
+            self._vocabulary = read[VOCABULARY]
+        return rows_of(self._vocabulary, ids, dtype)
 
     def _enter(self, inputs: Sequence[Mapping[str, Tensor]]) -> list[_Text]:
         """Through the vocabulary and the vision tower, up to the first layer."""
         filler, device = self._filler, self.device
         ids = torch.cat([text["input_ids"][0] for text in inputs]).unique()
-        words = _Words(ids.to(device), filler.source.read_rows(_VOCABULARY, ids, filler.dtype, device))
+        words = _Words(ids.to(device), self._word_rows(ids).to(device))
         self._model.language_model.embed_tokens = words
         try:
             if any(weight.is_meta for weight in self._model.parameters()):
                 filler.fill(self._model, "model.")
             return [_Text(self._model, {name: value.to(device) for name, value in text.items()}) for text in inputs]
         finally:
-            self.place(self._stays)
+            self.place(self._layers_to_keep, self._keeps_vocabulary)

@@ -14,7 +14,14 @@ from h3run.model.hardware import Hardware
 from h3run.model.kernels import OFF, Kernels
 from h3run.model.lora import Loras
 from h3run.model.profiles import Profile
-from h3run.model.projection import as_projections, install_projections, set_product
+from h3run.model.projection import (
+    STOCK_LAYERS,
+    Products,
+    as_projections,
+    install_projections,
+    layer_products,
+    set_products,
+)
 from h3run.model.pruned import is_pruned
 from h3run.model.streaming import BlockStack
 from h3run.model.tensors import Filler, RandomTensors, TensorSource, Turns, assign, held_bytes, holding
@@ -38,11 +45,14 @@ class _BlockReader:
     stock_names: Sequence[str]
     product_of: Callable[[int], str | None]
 
+    def products(self, index: int) -> Products:
+        return layer_products(f"{self.prefix}.{index}.", self.filler.source.formats, self.product_of(index))
+
     def __call__(self, indices: Sequence[int]) -> Iterator[dict[str, Tensor]]:
         prefixes = [f"{self.prefix}.{index}." for index in indices]
         arriving = self.filler.read_as_stored(self.stock_names, prefixes)
         for index, prefix in zip(indices, prefixes, strict=True):
-            yield as_projections(next(arriving), prefix, self.loras, self.product_of(index), self.filler.dtype)
+            yield as_projections(next(arriving), prefix, self.loras, self.products(index), self.filler.dtype)
 
 
 class Transformer:
@@ -89,7 +99,7 @@ class Transformer:
         blocks = range(self.module.config.num_layers)
         apply_patch(self.module, [eight_bit if eight_bit != OFF and i in self._8_bit_blocks else exact for i in blocks])
         for index, block in enumerate(self.module.transformer_blocks):
-            set_product(block, self._read_blocks.product_of(index))
+            set_products(block, self._read_blocks.products(index))
         self.module.rope.to(self._filler.device)
 
     def load_ends(self) -> None:
@@ -117,11 +127,15 @@ class Transformer:
     def random_blocks(self) -> Iterator[tuple[nn.Module, bool]]:
         """One of each kind, and whether it is an 8-bit one. Real weights could make rounding look like a fault."""
         random = replace(self._filler, source=RandomTensors(self._filler.source.shapes, self._filler.source.formats))
-        kinds = {index in self._8_bit_blocks: index for index in range(self.module.config.num_layers)}
-        for is_8_bit, index in kinds.items():
+        stock = [name for names in STOCK_LAYERS.values() for name in names]
+        kinds = {}
+        for index in range(self.module.config.num_layers):
+            formats = [random.source.formats.get(f"transformer_blocks.{index}.{name}.weight") for name in stock]
+            kinds[index in self._8_bit_blocks, tuple(formats)] = index
+        for (is_8_bit, _), index in kinds.items():
             block = deepcopy(self._empty_block)
             block.attn.set_processor(self.module.transformer_blocks[index].attn.processor)
-            set_product(block, self._read_blocks.product_of(index))
+            set_products(block, self._read_blocks.products(index))
             with holding(block, next(replace(self._read_blocks, filler=random)([index]))):
                 yield block, is_8_bit
 

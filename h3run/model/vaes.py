@@ -1,9 +1,9 @@
 """Between pixels and latents: the first frame in, the video and its sound out."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from h3run import internals
 from h3run.errors import RunError
-from h3run.model.compiling import decoder_block
+from h3run.model.compiling import RunBlock, decoder_block
 from h3run.model.hardware import Hardware
 from h3run.model.streaming import BlockStack
 from h3run.model.tensors import Filler, TensorSource, held_bytes
@@ -29,6 +29,15 @@ def decoder_dtype(hardware: Hardware) -> torch.dtype:
     return torch.float16 if hardware.is_cuda and hardware.dtype != torch.float32 else torch.float32
 
 
+class _Batch(NamedTuple):
+    tiles: Tensor
+    run: RunBlock
+
+
+class _ReachedTheBlocks(Exception):
+    """Ends a call of the stock decoder, which has no hook between its embedding and its blocks."""
+
+
 class Vaes:
     """Takes over the empty stock VAEs of video and audio."""
 
@@ -42,9 +51,9 @@ class Vaes:
         self._audio_filler = Filler(audio_source, hardware.device, torch.float32, readers=hardware.group)
 
         blocks = video.decoder.transformer_blocks.eval()
-        del video.decoder.transformer_blocks  # each decoding puts the stack in its place
+        del video.decoder.transformer_blocks  # they run from the stack, between two calls of the decoder
         names = [name for block in blocks[:1] for name in block.state_dict()]
-        self._all_blocks = range(len(blocks))
+        self._all_blocks, self._is_in_files = range(len(blocks)), True
         self._blocks = BlockStack(
             blocks, lambda indices: filler.read(names, [f"decoder.transformer_blocks.{i}." for i in indices]), hardware
         )
@@ -60,6 +69,7 @@ class Vaes:
 
     def place_decoder(self, from_files: bool) -> None:
         self._blocks.place((), self._all_blocks if from_files else (), silent)
+        self._is_in_files = from_files
 
     def decode_audio(self, latents: Tensor) -> NDArray[np.float32]:
         """[2, samples]. The VAE is mono, so the channels are its batch."""
@@ -90,39 +100,68 @@ class Vaes:
         """The processes are dealt a clip's tiles each, so a batch has the shape, and the bits, that it has alone."""
         group = self._group
         starts = range(0, latents.shape[2] - self.video.token_overlap, self.video.tokens_chunk_size)
-        for first in range(0, len(starts), group.size):
-            dealt = starts[first : first + group.size]
-            start = dealt[group.rank % len(dealt)]  # one that is left over repeats another's, and so keeps in step
-            own = self.decode_tiles(latents[:, :, start : start + self.clip_slots], form).contiguous()
+        rounds = [starts[first : first + group.size] for first in range(0, len(starts), group.size)]
+        # A process that is left over repeats another's clip, and so keeps in step.
+        own = [latents[:, :, dealt[group.rank % len(dealt)] :][:, :, : self.clip_slots] for dealt in rounds]
+        for dealt, decoded in zip(rounds, self.decode_clips(own, [form] * len(own)), strict=True):
             for owner in range(len(dealt)):
-                yield group.spread(own if owner == group.rank else torch.empty_like(own), owner)
+                yield group.spread(decoded if owner == group.rank else torch.empty_like(decoded), owner)
 
-    def decode_tiles(self, latents: Tensor, form: str) -> Tensor:
+    def decode_clips(self, clips: Sequence[Tensor], forms: Sequence[str]) -> Iterator[Tensor]:
+        """Clips of one size, each through its own form of the blocks."""
         vae, ratio = self.video, self.video.spatial_compression_ratio
-        height, width = (side * ratio for side in latents.shape[-2:])
+        height, width = (side * ratio for side in clips[0].shape[-2:])
         tops, heights, y_overlaps = internals.split_tiles(
             vae, height, vae.tile_sample_min_height, vae.tile_sample_min_overlap_height
         )
         lefts, widths, x_overlaps = internals.split_tiles(
             vae, width, vae.tile_sample_min_width, vae.tile_sample_min_overlap_width
         )
-        tiles = torch.cat(
-            [
-                latents[..., top // ratio : (top + heights[0]) // ratio, left // ratio : (left + widths[0]) // ratio]
-                for top in tops
-                for left in lefts
-            ]
-        )
-        batches = tiles.to(self.dtype).chunk(-(-len(tiles) // _TILES_AT_ONCE))
-        decoded = [tile[None].float() for batch in batches for tile in self._decode_batch(batch, decoder_block(form))]
-        rows = [decoded[first : first + len(lefts)] for first in range(0, len(decoded), len(lefts))]
-        return internals.stitch_tiles(vae, rows, y_overlaps, x_overlaps)
+        rows = [slice(top // ratio, (top + heights[0]) // ratio) for top in tops]
+        columns = [slice(left // ratio, (left + widths[0]) // ratio) for left in lefts]
+        batches = []
+        for clip, form in zip(clips, forms, strict=True):
+            tiles = torch.cat([clip[..., row, column] for row in rows for column in columns]).to(self.dtype)
+            batches += [_Batch(batch, decoder_block(form)) for batch in tiles.chunk(-(-len(tiles) // _TILES_AT_ONCE))]
+        decoded = (tile[None].float() for batch in self._decode_batches(batches) for tile in batch)
+        for _ in clips:
+            grid = [list(islice(decoded, len(columns))) for _ in rows]
+            yield internals.stitch_tiles(vae, grid, y_overlaps, x_overlaps).contiguous()
 
-    def _decode_batch(self, tiles: Tensor, run: Callable[..., Tensor]) -> Tensor:
-        autocast = torch.autocast(tiles.device.type, torch.float16, enabled=self.dtype == torch.float16)
-        with autocast, closing(iter(self._blocks)) as blocks:
-            self.video.decoder.transformer_blocks = (partial(run, block) for block in blocks)
-            return self.video.decoder(self.video.post_quant_conv(tiles))
+    def _decode_batches(self, batches: Sequence[_Batch]) -> Iterator[Tensor]:
+        """A decoder that stays in its files is read once, since each block then runs on every batch in turn."""
+        for sweep in [batches] if self._is_in_files else [[batch] for batch in batches]:
+            inputs = [self._block_inputs(batch.tiles) for batch in sweep]
+            with closing(iter(self._blocks)) as blocks:
+                for block in blocks:
+                    with self._autocast():
+                        for batch, own in zip(sweep, inputs, strict=True):
+                            own[0] = batch.run(block, *own)
+            for batch in sweep:
+                yield self._around_blocks(batch.tiles, lambda *_: inputs.pop(0)[0])  # noqa: B023
+
+    def _block_inputs(self, tiles: Tensor) -> list[Any]:
+        """The hidden states and rotary tables that the stock decoder would give its first block."""
+        inputs: list[Any] = []
+
+        def stop(*given: Any) -> Tensor:
+            inputs.extend(given)
+            raise _ReachedTheBlocks
+
+        with suppress(_ReachedTheBlocks):
+            self._around_blocks(tiles, stop)
+        return inputs
+
+    def _around_blocks(self, tiles: Tensor, in_their_place: RunBlock) -> Tensor:
+        self.video.decoder.transformer_blocks = [in_their_place]
+        try:
+            with self._autocast():
+                return self.video.decoder(self.video.post_quant_conv(tiles))
+        finally:
+            del self.video.decoder.transformer_blocks
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._video_filler.device.type, torch.float16, enabled=self.dtype == torch.float16)
 
 
 def encode_first_frame(vae: Any, image: Image.Image) -> Tensor:

@@ -13,7 +13,7 @@ from h3run.resources import PACKAGE, shipped
 
 _PACKAGES = (
     *("torch", "diffusers", "transformers", "tokenizers", "safetensors", "accelerate", "huggingface_hub"),
-    *("numpy", "pillow", "av", "triton", "fa3-fwd", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
+    *("numpy", "pillow", "av", "triton", "fa3-fwd", "sageattention", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
 )
 
 

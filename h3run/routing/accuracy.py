@@ -16,11 +16,13 @@ class AttentionTrial:
     """Random inputs on which each fault shows. The probe cannot do this: with q = k = 0 it sees no scale."""
 
     def __init__(
-        self, layout: Layout, routes: Routes, heads: int, dim: int, dtype: torch.dtype, is_split: bool
+        self, layout: Layout, routes: Routes, heads: int, dim: int, dtype: torch.dtype, is_split: bool, key_mean: float
     ) -> None:
+        """`key_mean` shows a kernel that takes the mean off the keys, and does not correct its log-sum-exp."""
         device = routes.handle.device
         generator = torch.Generator(device).manual_seed(0)
         q, k, v = (torch.randn(layout.rows, heads, dim, dtype=dtype, device=device, generator=generator) for _ in "qkv")
+        k += key_mean
         if layout.clause_rows:
             # A slot's own clause gets about half of its attention. With its usual share, a wrong merge would not show.
             lead = math.log(layout.dense_rows / max(layout.clause_rows))
@@ -28,6 +30,7 @@ class AttentionTrial:
             k[layout.dense_rows :, :, 0] += lead * dim**0.5 / _SHARED_QUERY
         # Channels with a mean show an accumulator that loses precision. Those without show all else.
         v[..., dim // 2 :] += 1
+        v[..., 0] = 0  # the probe has such channels, on which a kernel may divide by zero
         # Between processes, all three arrive in one tensor.
         self._inputs = torch.stack([q, k, v], 1).unbind(1) if is_split else (q, k, strided_as_in_a_block(v))
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from h3run.group import ALONE, Group
+from h3run import internals
+from h3run.group import ALONE, Group, shares_of
 from h3run.routing.exchange import to_own_heads, to_own_rows
 from h3run.routing.kernels import FP8_FORM_OF, KERNELS, MASKED, heads_to_fp8, plain_attention, small_kernel
 from h3run.routing.layout import Layout
@@ -30,9 +32,10 @@ class Routes:
     def __init__(
         self, layout: Layout, table: RouteTable, device: torch.device, merge: str = PLAIN, group: Group = ALONE
     ) -> None:
-        self.group, self._is_split = group, group.size > 1
+        self.group, self._rank, self._processes = group, group.rank, group.size
         self.static_rows, self.dense_rows = layout.static_rows, layout.dense_rows
         self.row_groups = torch.from_numpy(layout.engine_groups()).to(device)
+        internals.mark_dynamic(self.row_groups, 0)
         self.allowed = torch.from_numpy(layout.allowed(table)).to(device)
         self._merge = MERGES[merge]
 
@@ -54,29 +57,33 @@ class Routes:
 
         The rows are this process's own. The spare columns are left for the next layer to fill.
         """
-        # Here it compiles into the kernels that make q and k. But a head's scale needs all of its rows.
-        fp8_inputs = [] if self._is_split else _fp8_inputs(q, k, v, kernel)
-        if torch.compiler.is_compiling():
-            return _attend_by_handle(q, k, v, fp8_inputs, self.handle, kernel, spare_columns)
-        return self.attend_uncompiled(q, k, v, fp8_inputs, kernel, spare_columns)
+        (rows, heads, _), is_compiling = q.shape, torch.compiler.is_compiling()
+        if self._processes > 1:
+            all_rows, own_heads = len(self.row_groups), len(shares_of(heads, self._processes)[self._rank])
+            q, k, v = (
+                _exchange_by_handle(q, k, v, self.handle, all_rows, own_heads)
+                if is_compiling
+                else to_own_heads(self.group, q, k, v, all_rows)
+            ).unbind(1)
+        # Outside both operators, so that it is compiled. It follows the exchange, since a head's scale needs every row.
+        fp8_inputs = _fp8_inputs(q, k, v, kernel)
+        if is_compiling:
+            return _attend_by_handle(q, k, v, fp8_inputs, self.handle, kernel, rows, heads, spare_columns)
+        return self.attend_own_heads(q, k, v, fp8_inputs, kernel, heads, spare_columns)
 
-    def attend_uncompiled(
-        self, q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], kernel: str, spare_columns: int
+    def attend_own_heads(
+        self, q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], kernel: str, heads: int, spare_columns: int
     ) -> Tensor:
-        if not self._is_split:
+        """From every row of this process's heads, to its own rows of all the `heads`."""
+        if self._processes == 1:
             return self._attend_all_rows(q, k, v, fp8_inputs, kernel, spare_columns)
-        _, heads, dim = q.shape
-        q, k, v = to_own_heads(self.group, q, k, v, len(self.row_groups))
-        has_heads = q.shape[1] > 0
-        attended = (
-            self._attend_all_rows(q, k, v, _fp8_inputs(q, k, v, kernel), kernel, 0) if has_heads else q.flatten(1)
-        )
-        return to_own_rows(self.group, attended, heads, dim, spare_columns)
+        attended = self._attend_all_rows(q, k, v, fp8_inputs, kernel, 0) if q.shape[1] else q.flatten(1)
+        return to_own_rows(self.group, attended, heads, q.shape[2], spare_columns)
 
     def _attend_all_rows(
         self, q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], kernel: str, spare_columns: int
     ) -> Tensor:
-        wide = _output_like(q, spare_columns)
+        wide = q.new_empty(len(q), q[0].numel() + spare_columns)
         out = wide[:, : q[0].numel()].view(q.shape)
         if kernel == MASKED:
             self._masked(out, q, k, v)
@@ -107,7 +114,7 @@ class Routes:
 
 
 def _fp8_inputs(q: Tensor, k: Tensor, v: Tensor, kernel: str) -> list[Tensor]:
-    if kernel not in FP8_FORM_OF.values():
+    if kernel not in FP8_FORM_OF.values() or not q.shape[1]:  # with few heads, a process may have none
         return []
     rounded, scales = zip(*map(heads_to_fp8, (q, k, v)), strict=True)
     return [*rounded, *scales]
@@ -119,20 +126,32 @@ def strided_as_in_a_block(values: Tensor) -> Tensor:
     return fused[:, 2].copy_(values)
 
 
-def _output_like(q: Tensor, spare_columns: int) -> Tensor:
-    rows, heads, dim = q.shape
-    return q.new_empty(rows, heads * dim + spare_columns)
+@torch.library.custom_op("h3run::exchange", mutates_args=())
+def _exchange_by_handle(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, all_rows: int, own_heads: int) -> Tensor:
+    return to_own_heads(_routes_by_address[handle.data_ptr()].group, q, k, v, all_rows)
 
 
 @torch.library.custom_op("h3run::attend", mutates_args=())
 def _attend_by_handle(
-    q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], handle: Tensor, kernel: str, spare_columns: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    fp8_inputs: Sequence[Tensor],
+    handle: Tensor,
+    kernel: str,
+    own_rows: int,
+    heads: int,
+    spare_columns: int,
 ) -> Tensor:
-    return _routes_by_address[handle.data_ptr()].attend_uncompiled(q, k, v, fp8_inputs, kernel, spare_columns)
+    return _routes_by_address[handle.data_ptr()].attend_own_heads(q, k, v, fp8_inputs, kernel, heads, spare_columns)
+
+
+@_exchange_by_handle.register_fake
+def _exchanged_shape(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, all_rows: int, own_heads: int) -> Tensor:
+    return q.new_empty(all_rows, 3, own_heads, q.shape[2])
 
 
 @_attend_by_handle.register_fake
-def _attended_shape(
-    q: Tensor, k: Tensor, v: Tensor, fp8_inputs: Sequence[Tensor], handle: Tensor, kernel: str, spare_columns: int
-) -> Tensor:
-    return _output_like(q, spare_columns)
+def _attended_shape(q: Tensor, *others: Any) -> Tensor:
+    *_, own_rows, heads, spare_columns = others
+    return q.new_empty(own_rows, heads * q.shape[2] + spare_columns)

@@ -6,8 +6,8 @@ from torch import Tensor
 from h3run.group import Group
 
 
-def to_own_heads(group: Group, q: Tensor, k: Tensor, v: Tensor, all_rows: int) -> tuple[Tensor, ...]:
-    """Three times [own rows, heads, dim] to [rows, own heads, dim], as views into one tensor."""
+def to_own_heads(group: Group, q: Tensor, k: Tensor, v: Tensor, all_rows: int) -> Tensor:
+    """Three times [own rows, heads, dim] to [rows, 3, own heads, dim]"""
     rows, heads, dim = q.shape
     head_shares = group.shares(heads)
     sending, own_heads = [rows * 3 * len(share) * dim for share in head_shares], len(head_shares[group.rank])
@@ -16,7 +16,7 @@ def to_own_heads(group: Group, q: Tensor, k: Tensor, v: Tensor, all_rows: int) -
         theirs = [values[:, share.start : share.stop] for values in (q, k, v)]
         torch.stack(theirs, 1, out=part.view(rows, 3, len(share), dim))
     receiving = [len(share) * 3 * own_heads * dim for share in group.shares(all_rows)]
-    return group.exchange(packed, sending, receiving).view(all_rows, 3, own_heads, dim).unbind(1)
+    return group.exchange(packed, sending, receiving).view(all_rows, 3, own_heads, dim)
 
 
 def to_own_rows(group: Group, attended: Tensor, heads: int, dim: int, spare_columns: int) -> Tensor:

@@ -1,7 +1,8 @@
 """Dense attention kernels. Each takes q, k, v as [rows, heads, dim], and gives the output and the log-sum-exp."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from importlib import metadata
 from importlib.util import find_spec
 
 import torch
@@ -14,6 +15,7 @@ from h3run import internals
 Kernel = Callable[..., tuple[Tensor, Tensor]]
 
 MASKED = "masked"  # not a dense kernel: the name of the plain path
+SAGE = "sage"
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
 _HOPPER = 9
@@ -41,6 +43,13 @@ def can_run_fa3(device: torch.device) -> bool:
 def has_fa3() -> bool:
     """Whether it is installed. If it cannot be imported, the check at load says why."""
     return find_spec("fa3_fwd_interface") is not None
+
+
+def has_sage() -> bool:
+    """SageAttention from version 2 on. The first gives no log-sum-exp."""
+    with suppress(metadata.PackageNotFoundError):
+        return int(metadata.version("sageattention").partition(".")[0]) >= 2
+    return False
 
 
 def to_fp8(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,6 +94,15 @@ def _fa3(q: Tensor, k: Tensor, v: Tensor, *scales: Tensor) -> tuple[Tensor, Tens
     return out[0], lse[0].T
 
 
+def _sage(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """It rounds its inputs itself, and corrects the log-sum-exp for the mean that it takes off the keys."""
+    from sageattention import sageattn  # type: ignore[import-not-found]
+
+    out, lse = sageattn(*(_as_batch(it).transpose(1, 2) for it in (q, k, v)), tensor_layout="NHD", return_lse=True)
+    # Its FP8 kernels divide each channel of v by its largest value, so a channel of zeros comes out as NaN.
+    return out[0].masked_fill_(~v.any(0), 0), lse[0].T
+
+
 def _cpu_fp8(q: Tensor, k: Tensor, v: Tensor, *scales: Tensor) -> tuple[Tensor, Tensor]:
     """FP8's rounding of the inputs without its speed, to try a profile on a small model."""
     return KERNELS["cpu"](*(values.float() * scale.T for values, scale in zip((q, k, v), scales, strict=True)))
@@ -95,6 +113,7 @@ KERNELS: dict[str, Kernel] = {
     "flash": _aten(internals.flash_attention),
     "cudnn": _aten(internals.cudnn_attention, None, True),
     "fa3": _fa3,
+    SAGE: _sage,
     # These take q, k and v in FP8, and then the scales of each.
     "cpu-fp8": _cpu_fp8,
     "fa3-fp8": _fa3,

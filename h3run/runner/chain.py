@@ -77,7 +77,7 @@ class Chain:
                 if not together(Model.stream_more, self.model):
                     raise
             # Outside the handler, whose traceback holds on to the failed pass's tensors.
-            log.warning("out of GPU memory, so the pass starts again with more blocks streamed")
+            log.warning("out of GPU memory, so the pass starts again with fewer weights on the card")
             if self.model.hardware.group.size > 1:  # each may have run out at another block
                 together(Model.unload, self.model)
             return self._make(request)

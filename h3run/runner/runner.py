@@ -13,11 +13,13 @@ from PIL import Image
 
 from h3run import caches, limits
 from h3run.documents import errors_in
-from h3run.errors import H3RunError, InputError
+from h3run.errors import H3RunError, InputError, RunError
 from h3run.files import json_sha256
 from h3run.loader.card import is_full_size, read_card
+from h3run.loader.digests import signature
 from h3run.loader.lora_choices import LoraChoice, has_turbo, parse_loras
 from h3run.loader.weights import locate
+from h3run.model.driver import why_no_card
 from h3run.model.hardware import choose_hardware
 from h3run.model.model import Description, Model
 from h3run.model.profiles import DEFAULT_PROFILE, load_profile
@@ -81,11 +83,12 @@ class Runner:
         if not hardware.is_cuda and is_full_size(model):
             if device is None:
                 raise InputError(
-                    "H3-World needs a CUDA GPU: on a CPU one clip would take days. "
-                    "`h3run doctor` checks this machine, and `model` mini runs anywhere"
+                    f"H3-World needs a CUDA GPU, since on a CPU one clip would take days: {why_no_card()}. "
+                    "`model` mini runs anywhere"
                 )
             log.warning("the full-size model is to run on a CPU, where a clip of the usual size takes days")
         self._weights = weights = locate(model, checkpoint, loras)
+        as_found = {path: signature(path) for path in weights.files.named.values()}
         sources, lora_sources = open_sources(weights), open_loras(weights)  # before hashing, which takes far longer
         self.build = build_of(weights, weights.identify(progress), self._patch, self.card, hardware, chosen_profile)
         description = Description(
@@ -100,6 +103,9 @@ class Runner:
             origins={part: paths[0] for part, paths in weights.files.parts.items()},
         )
         self.model = Model(description)
+        # The configs were read before the hashing, and the tokenizer after it. The build must name what was read.
+        if changed := next((path for path, found in as_found.items() if signature(path) != found), None):
+            raise RunError(f"{changed} changed while the weights were hashed. Give the same command again")
         self.model.loras.refuse_renamed(lambda: original_lora(weights))
 
     def generate(

@@ -12,8 +12,10 @@ import torch
 from h3run.errors import Cancelled, GroupBroken, H3RunError, InputError
 from h3run.group import ALONE, Group
 from h3run.model.hardware import TORCH_LOCK, choose_device
+from h3run.model.links import check_links
 from h3run.model.model import Description, Model
 from h3run.model.processes import Processes
+from h3run.model.tokens import Tokenizer
 from h3run.progress import Progress, silent
 from h3run.runner.failures import explain_failure
 
@@ -27,7 +29,7 @@ _numbers = count()
 class _Order(NamedTuple):
     number: int
     model_number: int
-    description: Description | None  # of a model that is new to them
+    new_model: tuple[Description, Tokenizer] | None  # the lead's tokenizer, since its files may have changed by now
     work: Callable[..., Any]
     arguments: dict[str, Any]
 
@@ -37,19 +39,19 @@ def together(work: Callable[..., Result], model: Model, **arguments: Any) -> Res
     group = model.hardware.group
     if group.size == 1:
         return work(model, **arguments)
-    description = None
+    new_model = None
     if model not in _model_numbers:
         _model_numbers[model] = next(_numbers)
-        description = replace(model.description, hardware=replace(model.hardware, group=ALONE))
+        new_model = replace(model.description, hardware=replace(model.hardware, group=ALONE)), model.tokenizer
     theirs = {name: value for name, value in arguments.items() if not callable(value)}
     theirs |= {"progress": silent} if "progress" in arguments else {}
-    order = _Order(next(_numbers), _model_numbers[model], description, work, theirs)
+    order = _Order(next(_numbers), _model_numbers[model], new_model, work, theirs)
 
     def lead() -> Result:
         group.from_lead(order)
         return _obey(order, model, arguments)
 
-    with TORCH_LOCK:  # threads' orders must not mix
+    with TORCH_LOCK, group.in_step():  # threads' orders must not mix
         return _failing_together(order.number, lead)
 
 
@@ -58,15 +60,17 @@ def follow() -> None:
     group, models = Processes.launched().group(), dict[int, Model]()
 
     def carry_out(order: _Order) -> None:
-        if order.description:
-            models[order.model_number] = Model(_on_own_device(order.description, group))
+        if order.new_model:
+            description, tokenizer = order.new_model
+            models[order.model_number] = Model(_on_own_device(description, group), tokenizer)
         _obey(order, models[order.model_number], order.arguments)
 
-    while order := _failing_together(-1, partial(group.from_lead, None)):
-        try:
-            _failing_together(order.number, partial(carry_out, order))
-        except (H3RunError, Cancelled, torch.OutOfMemoryError):
-            continue  # the lead has the same failure, and says what comes next
+    with group.in_step():
+        while order := _failing_together(-1, partial(group.from_lead, None)):
+            try:
+                _failing_together(order.number, partial(carry_out, order))
+            except (H3RunError, Cancelled, torch.OutOfMemoryError):
+                continue  # the lead has the same failure, and says what comes next
 
 
 def _failing_together(number: int, work: Callable[[], Result]) -> Result:
@@ -86,7 +90,7 @@ def _obey(order: _Order, model: Model, arguments: dict[str, Any]) -> Any:
     if "progress" in arguments:
         arguments = arguments | {"progress": _stopping_together(arguments["progress"], model.hardware.group)}
     with model.hardware.running():
-        if order.description:
+        if order.new_model:
             _meet(model)
         return order.work(model, **arguments)
 
@@ -117,6 +121,4 @@ def _meet(model: Model) -> None:
     if other := next((it for it in group.from_each(own) if it != own), None):
         raise InputError(f"`gpus` needs cards of one kind, and here are a {own[1]} and a {other[1]}")
     # Now, so that a link that does not work shows before loading, and NCCL's buffers count as taken in the placement.
-    one_each = [1] * group.size
-    group.spread(group.exchange(torch.zeros(group.size, device=model.hardware.device), one_each, one_each), 0)
-    model.hardware.synchronize()
+    check_links(model.hardware)
