@@ -197,8 +197,9 @@ def cubins_of(call: Call) -> int:
 
     def compile_kernel(_: object, name: str, source: str, device_str: str) -> None:
         kernel = getattr(PyCodeCache.load(source), name)
-        kernel.configs = kernel.configs[:1]
-        kernel._precompile_worker()
+        if not kernel.compile_results:  # graphs share some kernels
+            kernel.configs = kernel.configs[:1]
+            kernel._precompile_worker()
         kernels.append(name)
 
     def stop(graph: GraphLowering) -> None:

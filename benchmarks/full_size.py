@@ -4,7 +4,7 @@
     python -m benchmarks.full_size configs [diffusers | FL2VA | compact] [FLAG ...]
 
 On a CPU it makes the smallest video in one step, within 16 GiB of RAM. On a GPU it makes the usual clip in four.
-Further flags go to `h3run generate`: `--actions` gives a timeline of any length, `--first-frame` and `--prompt` a scene.
+Further flags go to `h3run generate`, such as `--actions` for a timeline of any length.
 The weights are mostly holes, so no disk is waited for, and the video is noise.
 """
 

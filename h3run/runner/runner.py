@@ -89,7 +89,7 @@ class Runner:
             log.warning("the full-size model is to run on a CPU, where a clip of the usual size takes days")
         self._weights = weights = locate(model, checkpoint, loras)
         as_found = {path: signature(path) for path in weights.files.named.values()}
-        sources, lora_sources = open_sources(weights), open_loras(weights)  # before hashing, which takes far longer
+        sources, lora_sources = open_sources(weights, progress), open_loras(weights)  # before the far longer hashing
         self.build = build_of(weights, weights.identify(progress), self._patch, self.card, hardware, chosen_profile)
         description = Description(
             configs=replace(weights.configs, **self.shifts),
