@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import CASES, ON_TINY, ROOT, TINY, segments, small, write_json
 
 import h3run
@@ -177,6 +178,34 @@ def test_a_browser_shows_the_models_own_colours(tmp_path, width, height):
 def test_a_video_is_encoded_as_well_as_upstreams(made):
     with av.open(str(made.video)) as file:
         assert b"crf=10.0" in made.video.read_bytes() and file.streams.audio[0].bit_rate > 150_000
+
+
+def encoded(frames):
+    with mp4.SilentWriter(silent := io.BytesIO(), *frames.shape[2:0:-1]) as writer:
+        writer.add(frames)
+        writer.finish()
+    return silent.getvalue()
+
+
+def test_the_same_frames_give_the_same_bytes_whatever_the_cpu(monkeypatch):
+    """The code that varied from run to run is picked by the CPU, so the result must equal that of plain C."""
+    scene = Image.fromarray(np.random.default_rng(0).integers(0, 255, (32, 256, 3), np.uint8)).resize((640, 192))
+    frames = np.ascontiguousarray([np.asarray(scene)[:96, shift : shift + 160] for shift in range(22)])
+    files = {encoded(frames) for _ in range(10)}
+    monkeypatch.setitem(mp4._H264, "x264-params", f"asm=0:{mp4._H264.get('x264-params', '')}")
+    assert files == {encoded(frames)}
+
+
+def test_a_take_copies_the_pictures_that_an_earlier_release_encoded(runner, tmp_path):
+    old = ROOT / "tests/fixtures/format-2/embedded.mp4"
+    take = runner.extend(old, out=tmp_path / "take.mp4", preset="back", duration=1, steps=1).video
+
+    def pictures(path):
+        with av.open(str(path)) as file:
+            return [(bytes(it), it.decode()[0].to_ndarray().tobytes()) for it in file.demux(video=0) if it.size]
+
+    kept, whole = pictures(old), pictures(take)
+    assert whole[: len(kept)] == kept and len(whole) == len(kept) + 24
 
 
 def test_an_hours_record_fits_inside_a_video(made, tmp_path):

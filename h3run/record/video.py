@@ -22,6 +22,8 @@ Sound = NDArray[np.float32]  # [2, samples]
 
 # No B-frames, so that pieces join without being encoded again. A fixed thread count, because the bytes depend on it.
 _H264 = {"crf": "10", "preset": "veryfast", "bf": "0", "forced-idr": "1", "threads": "4"}
+# x264's AVX-512 code for its macroblock tree gives other bytes from run to run, even on one thread.
+_H264 |= {"x264-params": "cpu-independent=1"}
 _AAC_BITS_A_SECOND = 192_000
 # What the conversion from sRGB does. Where any is missing, players guess all of them from the picture's size.
 _COLOUR_TAGS = {"colorspace": 6, "color_range": 1, "color_primaries": 1, "color_trc": 13}
