@@ -58,3 +58,8 @@ def test_a_run_that_gave_up_a_kernel_still_resumes(tmp_path, monkeypatch):
         h3run.Runner(TINY, "cpu").generate(timeline, tmp_path)
     made = h3run.Runner(TINY, "cpu").generate(timeline, tmp_path).read_record().result.passes
     assert [(it.reused, it.kernels["merge"]) for it in made] == [(True, "plain"), (False, "plain")]
+
+
+def test_a_run_that_must_make_its_passes_afresh_finds_none_that_may_have_come_from_the_cache(runner, tmp_path, stored):
+    assert PassStore(tmp_path, runner.build, reuse=True).find(*stored)
+    assert not PassStore(tmp_path, runner.build, reuse=False).find(*stored)
