@@ -3,38 +3,24 @@
 import hashlib
 import json
 import os
-import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from h3run.leases import lease_name, leased, remove_abandoned
 
 
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A folder that goes when the block ends, or after a kill, when the next one is made in `parent`."""
-    from filelock import FileLock  # slow to import, and planning has no use for it
-
     parent = parent or Path(tempfile.gettempdir())
     parent.mkdir(parents=True, exist_ok=True)
-    for abandoned in parent.glob(f".h3run-{'[0-9a-f]' * 32}.lock"):
-        with suppress(OSError):  # its owner is alive, or is another user
-            with FileLock(abandoned, blocking=False):
-                shutil.rmtree(abandoned.with_suffix(""), ignore_errors=True)
-            abandoned.unlink(missing_ok=True)
-
-    folder = parent / f".h3run-{uuid.uuid4().hex}"
-    try:
-        with FileLock(folder.with_suffix(".lock")):
-            try:
-                folder.mkdir(mode=0o700)
-                yield folder
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-    finally:
-        folder.with_suffix(".lock").unlink(missing_ok=True)
+    remove_abandoned(parent)
+    with leased(parent / lease_name(uuid.uuid4().hex), 0o700) as folder:
+        yield folder
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """The hidden folder where a video is put together, and the order that keeps every video beside its own record."""
 
-import os
+import random
 import shutil
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from h3run import leases
 from h3run.errors import Busy
 from h3run.files import json_sha256, move_whole, write_whole
 from h3run.record.differences import run_differences
@@ -15,19 +16,32 @@ from h3run.record.outputs import RunFiles, record_in
 from h3run.record.ownership import SideFiles
 from h3run.record.record import Record
 
+_HASH = "[0-9a-f]" * 32
 _EARLIER_RELEASES_PASSES = "[0-9a-f]" * 16
+_MOST_BACKOFF_SECONDS = 0.05
 
 
 class Workspace:
+    """A run's claim on a video is a leased folder in here.
+
+    Every change to the video's files is a rename into or out of that folder. So a run that stalled until its claim
+    expired and was removed can change nothing when it wakes.
+    """
+
     def __init__(self, files: RunFiles) -> None:
         self._files = files
         self._folder = files.video.with_name(f".{files.video.stem}.partial")
         self.passes = self._folder / "passes"
-        self.staged = RunFiles(self._folder / "staged" / "video.mp4")
+
+    @property
+    def staged(self) -> RunFiles:
+        """Within this thread's claim."""
+        return RunFiles(self._claim / "video.mp4")
 
     @property
     def finished_passes(self) -> int:
-        return sum(len(list(folder.glob("*.safetensors"))) for folder in self._pass_folders())
+        patterns = f"passes/{_HASH}.safetensors", f"{_EARLIER_RELEASES_PASSES}/*.safetensors"
+        return sum(len(list(self._folder.glob(pattern))) for pattern in patterns)
 
     @property
     def attempts(self) -> list[Record]:
@@ -41,39 +55,40 @@ class Workspace:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold it against other processes. It stays afterwards only if it has finished passes."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._folder / "lock", blocking=False)
+        """Hold it against other runs. It stays afterwards only if it has finished passes."""
         try:
-            lock.acquire()
-        except Timeout:
-            raise Busy(f"another run is making {self._files.video} right now") from None
-        try:
-            shutil.rmtree(self.staged.video.parent, ignore_errors=True)
-            self.staged.video.parent.mkdir()
-            yield
+            with self._only_claim() as claim:
+                try:
+                    yield
+                except Exception as error:
+                    if claim.exists():
+                        raise
+                    raise Busy(
+                        f"this run lost its claim on {self._files.video}: it stalled and another took over, "
+                        f"or {self._folder.name} was removed"
+                    ) from error
+                finally:
+                    if claim.exists() and not self.finished_passes:
+                        self._drop_passes()
         finally:
-            shutil.rmtree(self.staged.video.parent, ignore_errors=True)
-            if not self.finished_passes:
-                self._drop_passes()
-                if os.name == "nt":  # which removes no file that is open
-                    lock.release()
-                with suppress(OSError):
-                    (self._folder / "lock").unlink(missing_ok=True)
-                    self._folder.rmdir()
-            lock.release()
+            with suppress(OSError):
+                self._folder.rmdir()
 
     def publish(self) -> None:
-        """The video goes first and comes last. The record comes first, since it shows whose the other files are."""
+        """Remove the old video before its record, and move the new one in last, so none is beside the wrong record.
+
+        The record comes in first, since it shows whose the other files are.
+        """
         files, staged, side = self._files, self.staged, SideFiles(self._files)
+        extras = [name for name in ("first_frame", "latents") if getattr(staged, name).exists()]
         going = [files.overlay, files.latents, files.failure_beside_a_video]
-        if staged.first_frame.exists():
+        if "first_frame" in extras:
             going.append(files.first_frame)
         for old in [*filter(side.is_ours, going), files.video]:
-            old.unlink(missing_ok=True)
-        for name in ("record", "first_frame", "latents", "video"):
-            if (path := getattr(staged, name)).exists():
-                move_whole(path, getattr(files, name))
+            with suppress(FileNotFoundError):
+                old.rename(self._claim / f"replaced-{old.name}")
+        for name in ("record", *extras, "video"):
+            move_whole(getattr(staged, name), getattr(files, name))
         self._drop_passes()
 
     def tidy(self) -> None:
@@ -92,11 +107,37 @@ class Workspace:
         path = self._files.failure
         with suppress(OSError):  # a full disk may be the failure
             if not path.exists() or SideFiles(self._files).is_ours(path):
-                write_whole(path, record.as_file())
+                self.staged.record.write_text(record.as_file(), encoding="utf-8")
+                move_whole(self.staged.record, path)
 
-    def _pass_folders(self) -> list[Path]:
-        return [self.passes, *self._folder.glob(_EARLIER_RELEASES_PASSES)]
+    @property
+    def _claim(self) -> Path:
+        return self._folder / leases.lease_name(str(threading.get_ident()))
+
+    @contextmanager
+    def _only_claim(self) -> Iterator[Path]:
+        """A run makes its claim and then looks for others, so of two that come at once at least one gives way."""
+        while True:
+            for other in leases.leases_in(self._folder):
+                if leases.is_held(other):
+                    raise Busy(f"another run is making {self._files.video} right now")
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(other)
+            with leases.leased(self._claim) as claim:
+                if all(other == claim for other in leases.leases_in(self._folder)):
+                    yield claim
+                    return
+            time.sleep(random.SystemRandom().uniform(0, _MOST_BACKOFF_SECONDS))
 
     def _drop_passes(self) -> None:
-        for folder in self._pass_folders():
+        for path in [*self.passes.glob(f"{_HASH}.safetensors"), *self.passes.glob(f"{_HASH}.json")]:
+            with suppress(OSError):
+                path.unlink()
+        leases.remove_abandoned(self.passes)
+        with suppress(OSError):
+            self.passes.rmdir()
+        for folder in self._folder.glob(_EARLIER_RELEASES_PASSES):
             shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):  # what a killed run of an earlier release left
+            (self._folder / "lock").unlink()
+            shutil.rmtree(self._folder / "staged")
