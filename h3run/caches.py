@@ -3,7 +3,8 @@
 import getpass
 import math
 import os
-import shutil
+import re
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,20 +12,27 @@ from pathlib import Path
 
 from h3run.errors import InputError
 from h3run.files import whole_file
+from h3run.leases import remove_abandoned
 from h3run.resources import cache_folder, free_disk_bytes
 
 _DEFAULT_GIB = 20
 _SPARE_DISK_BYTES = 2**30  # a cache must not take the room that a video needs
+_MARKED_BYTES = 4096
 _LOOKS_IN_A_FILLING = 50  # other processes add to it too
 
 
 @dataclass
 class Cache:
-    """Each has its own share of the limit, so that a dataset's passes cannot push out what every run needs."""
+    """Each has its own share of the limit, so that a dataset's passes cannot push out what every run needs.
+
+    Its folder may be one that the user had already. A file is removed only if it has an entry's name and mark.
+    """
 
     name: str
     holds: str
     share: float
+    entry_names: str  # a regular expression for an entry's path within the folder
+    mark: bytes = b""  # what every entry has near its start
     is_private: bool = False
     root: Path | None = None  # in place of the usual one
     _unseen_bytes = math.inf  # added since it was last measured
@@ -67,7 +75,7 @@ class Cache:
                 self.trim()
 
     def sizes(self) -> list[int]:
-        return [status.st_size for _, status in self._entries()]
+        return [status.st_size for path, status in self._entries() if self._has_mark(path)]
 
     def trim(self) -> None:
         """Drop the least recently used, until there is room for what may come before the next look."""
@@ -77,36 +85,52 @@ class Cache:
             if total <= self.limit_bytes - self._slack_bytes:
                 break
             with suppress(OSError):
-                path.unlink(missing_ok=True)
+                if self._has_mark(path):
+                    path.unlink(missing_ok=True)
                 total -= status.st_size
         self._unseen_bytes = 0
 
     def clear(self) -> None:
-        for entry in self.folder.glob("*"):
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry, ignore_errors=True)
-            else:
-                with suppress(OSError):
-                    entry.unlink()
+        for folder, _, _ in os.walk(self.folder):
+            remove_abandoned(Path(folder))
+        for path, _ in list(self._entries()):
+            with suppress(OSError):
+                if self._has_mark(path):
+                    path.unlink()
+                    for emptied in path.relative_to(self.folder).parents[:-1]:
+                        (self.folder / emptied).rmdir()
 
     @property
     def _slack_bytes(self) -> int:
         return self.limit_bytes // _LOOKS_IN_A_FILLING
 
     def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
-        """Hidden files are being written."""
-        for folder, inner, names in os.walk(self.folder):
+        """The files with an entry's name. Hidden folders hold what is being written."""
+        top = self.folder
+        for folder, inner, names in os.walk(top):
             inner[:] = [name for name in inner if not name.startswith(".")]
-            for path in (Path(folder, name) for name in names if not name.startswith(".")):
+            for path in (Path(folder, name) for name in names):
                 with suppress(OSError):
-                    yield path, path.lstat()
+                    is_named = re.fullmatch(self.entry_names, path.relative_to(top).as_posix())
+                    if is_named and stat.S_ISREG((status := path.lstat()).st_mode):
+                        yield path, status
 
+    def _has_mark(self, path: Path) -> bool:
+        if not self.mark:  # reading would make the file look recently used
+            return True
+        with suppress(OSError), path.open("rb") as file:
+            return self.mark in file.read(_MARKED_BYTES)
+        return False
+
+
+_SEAL = b'"seal":'  # in a safetensors header
+_TORCHS_NAMES = r"(.+/)[^/]*([a-zA-Z2-7]{51}|[0-9a-f]{64}).*"  # Inductor and Triton name a file or its folder by a hash
 
 # Passes hold users' pictures and prompts, and compiled blocks are code, so users who share a volume share neither.
-PASSES = Cache("passes", "finished passes", 0.6, is_private=True)
-TENSORS = Cache("tensors", "clause embeddings and modulation tables", 0.29)
-COMPILED = Cache("compiled", "compiled blocks", 0.1, is_private=True)
-DIGESTS = Cache("digests", "weight files' hashes", 0.01)
+PASSES = Cache("passes", "finished passes", 0.6, r"[0-9a-f]{32}\.safetensors", _SEAL, is_private=True)
+TENSORS = Cache("tensors", "clause embeddings and modulation tables", 0.29, r"[^/]+/[0-9a-f]{64}\.safetensors", _SEAL)
+COMPILED = Cache("compiled", "compiled blocks", 0.1, _TORCHS_NAMES, is_private=True)
+DIGESTS = Cache("digests", "weight files' hashes", 0.01, r"[0-9a-f]{64}", b" h3run")
 CACHES = (PASSES, TENSORS, COMPILED, DIGESTS)
 
 

@@ -34,7 +34,12 @@ def cache_folder() -> Path:
     """Beside the Hugging Face cache by default, so that one volume holds the weights and all that derives from them."""
     from huggingface_hub.constants import HF_HOME
 
-    return Path(os.environ.get("H3RUN_CACHE") or Path(HF_HOME) / "h3run")
+    # As for HF_HOME: an env file, a unit file or quotes leave `~` and `$HOME` as they are written.
+    written = os.path.expandvars(os.environ.get("H3RUN_CACHE", "")) or Path(HF_HOME) / "h3run"
+    try:
+        return Path(written).expanduser()
+    except RuntimeError:
+        raise InputError(f"the cache, {written}, is in an unknown home folder. Set H3RUN_CACHE to a path") from None
 
 
 def nearest_existing(path: Path) -> Path:

@@ -6,10 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import CASES, ON_TINY, TINY, segments, small, write_json
+from support import CASES, ON_TINY, TINY, names_in, segments, small, write_json
 
 import h3run
-from h3run.caches import PASSES, Cache
+from h3run.caches import CACHES, COMPILED, DIGESTS, PASSES, TENSORS, Cache
+from h3run.loader import digests
 from h3run.record.outputs import RunFiles
 
 pytestmark = pytest.mark.usefixtures("caching")
@@ -80,7 +81,7 @@ def test_a_full_cache_disk_fails_no_run(runner, tmp_path, monkeypatch, caching):
 
 def test_the_least_recently_used_go_first(monkeypatch):
     monkeypatch.setenv("H3RUN_CACHE_GIB", str(3500 / 2**30))
-    cache = Cache("some", "some things", 1)
+    cache = Cache("some", "some things", 1, ".+")
     for second, name in enumerate("abc"):
         cache.add(name, 1000, lambda path: path.write_bytes(bytes(1000)))
         os.utime(cache.folder / name, (second, second))
@@ -115,3 +116,37 @@ def test_a_limit_that_is_no_number_is_refused(cli, monkeypatch):
     monkeypatch.setenv("H3RUN_CACHE_GIB", "lots")
     refused = cli("cache")
     assert refused.code == 2 and "H3RUN_CACHE_GIB must be a number" in refused.err
+
+
+@pytest.mark.parametrize("how", ["cleared", "over the limit"])
+def test_only_what_h3run_stored_is_ever_removed(cli, tmp_path, monkeypatch, caching, how):
+    monkeypatch.setattr(digests, "_SETTLED_NS", 0)
+    theirs = [cache.folder / name for cache in CACHES for name in ("notes.txt", ".hidden", "mine/model.safetensors")]
+    theirs += [PASSES.folder / f"{'a' * 32}.safetensors", TENSORS.folder / f"clause/{'a' * 64}.safetensors"]
+    theirs += [DIGESTS.folder / ("a" * 64)]
+    compiled = [COMPILED.folder / name for name in (f"ab/c{'ab2' * 17}.py", f"triton/{'AB27' * 13}/kernel.cubin")]
+    for path in theirs + compiled:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("b" * 64)
+        os.utime(path, (0, 0))
+    assert cli("generate", write_json(tmp_path / "t.json", small()), *ON_TINY).code == 0
+    assert all(cache["files"] for cache in cli("cache", "--json").json["caches"])
+
+    if how == "cleared":
+        assert cli("cache", "--clear").code == 0
+    else:
+        monkeypatch.setenv("H3RUN_CACHE_GIB", "0")
+        for cache in CACHES:
+            cache.trim()
+    assert {path for path in caching.rglob("*") if path.is_file()} == set(theirs)
+    assert not any(cache["files"] for cache in cli("cache", "--json").json["caches"])
+
+
+@pytest.mark.parametrize("written", ["~/kept", "$HOME/kept"])
+def test_a_home_folder_that_no_shell_expanded_is_the_home_folder(cli, tmp_path, monkeypatch, written):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("H3RUN_CACHE", written)
+    assert PASSES.opened().parent == tmp_path / "home/kept" and names_in(tmp_path) == ["home"]
+    monkeypatch.setenv("H3RUN_CACHE", "~no-such-user/kept")
+    refused = cli("cache")
+    assert refused.code == 2 and "unknown home folder" in refused.err

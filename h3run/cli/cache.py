@@ -10,7 +10,7 @@ from h3run.cli.output import show, show_json, table
 
 
 def cache(
-    clear: Annotated[bool, typer.Option("--clear", help="Empty them. Weights and videos stay.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove what h3run stored in them.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show the caches and their limit."""

@@ -69,12 +69,14 @@ def git_blob_sha1(path: Path) -> str:
 
 
 def _remember(file_signature: object, digest: str) -> None:
-    DIGESTS.add(json_sha256(file_signature), len(digest), lambda memo: memo.write_text(digest, encoding="ascii"))
+    content = digest.encode() + DIGESTS.mark
+    DIGESTS.add(json_sha256(file_signature), len(content), lambda memo: memo.write_bytes(content))
 
 
 def _remembered(path: Path) -> str | None:
     try:
-        digest = DIGESTS.used(json_sha256(signature(path))).read_text(encoding="ascii")
-    except (OSError, ValueError):
+        content = DIGESTS.used(json_sha256(signature(path))).read_bytes()
+    except OSError:
         return None
-    return digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None
+    match = re.fullmatch(rb"([0-9a-f]{64})" + DIGESTS.mark, content)
+    return match[1].decode() if match else None
