@@ -204,7 +204,7 @@ def test_an_interrupted_overwrite_batch_goes_on_with_the_same_command(cli, tmp_p
         fail_on_call(stopping, one_pass, "denoise", 2, SystemExit(130))
         assert cli(*request).code == 130
     assert [run["status"] for run in cli(*request).json] == ["skipped", "ok", "ok"]
-    assert [run["status"] for run in cli(*request).json] == ["ok"] * 3
+    assert [run["status"] for run in cli(*request).json] == ["skipped"] * 3
 
 
 def test_resuming_on_another_build_says_so_and_keeps_the_passes_meanwhile(runner, tmp_path, monkeypatch, caplog):

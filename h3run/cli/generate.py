@@ -1,7 +1,7 @@
 """h3run generate"""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -59,7 +59,8 @@ def generate(
         raise InputError(f"a batch is limited to {limits.RUNS:,} runs, and this has {len(clips) * len(listed_seeds):,}")
     load_timeline(clips[0].timeline, seed=max(listed_seeds, default=None))
     has_manifest = any(map(is_manifest, timelines or ()))
-    videos = video_paths([clip.name for clip in clips], listed_seeds, out, has_manifest)[share]
+    all_videos = video_paths([clip.name for clip in clips], listed_seeds, out, has_manifest)
+    videos, is_batch = all_videos[share], has_manifest or len(all_videos) > 1
     preparers = [_preparer(clip, card.defaults, has_manifest or len(clips) > 1) for clip in clips]
     wanted = list(product(preparers, options.each_seed(listed_seeds)))[share]
     for prepare in islice(dict.fromkeys(prepare for prepare, _ in wanted), CHECKED_IN_FULL):
@@ -76,10 +77,23 @@ def generate(
     with showing_progress() as progress:
         runner = Runner(**model.given(), progress=progress)
         tasks = [Task(runner, *asked, video) for asked, video in zip(wanted, videos, strict=True)]
-        runs = run_all(tasks, saving.saving(), image_paths(clip.timeline for clip in clips))
+        images = image_paths(clip.timeline for clip in clips)
+        runs = run_all(tasks, replace(saving.saving(), is_batch=is_batch), images)
     if is_lead:
         show_runs(runs, as_json)
-        summarize(runs, is_shared=has_manifest or len(runs) > 1)
+        if has_manifest:
+            _tell_of_other_lines(all_videos[0].parent, {clip.name for clip in clips})
+        summarize(runs, is_shared=is_batch)
+
+
+def _tell_of_other_lines(folder: Path, names: set[str]) -> None:
+    from h3run.record.manifest import is_of_another_line
+
+    if others := sorted(video.name for video in folder.glob("*.mp4") if is_of_another_line(video, names)):
+        say(
+            f"{folder} also has videos from lines that are not in this batch ({len(others):,}), such as {others[0]}. "
+            "An edited line with no id leaves one. `h3run index` includes them, unless it is given --manifest"
+        )
 
 
 def _preparer(clip: "Clip", defaults: Defaults, is_one_of_many: bool) -> Callable[[], "Job"]:

@@ -1,5 +1,7 @@
 """h3run index"""
 
+import glob
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +15,10 @@ from h3run.cli.progress import showing_progress
 
 def index(
     folder: Annotated[Path, typer.Argument(help="A folder of videos that h3run made.")],
+    manifests: Annotated[
+        list[Path] | None,
+        typer.Option("--manifest", help="Leave out the old videos of its edited lines; may be repeated."),
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another tool's metadata.jsonl.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -20,8 +26,14 @@ def index(
     from h3run.record.index import index as write_index
 
     with showing_progress() as progress:
-        written = write_index(folder, overwrite, progress)
+        written = write_index(folder, overwrite, progress, manifests or ())
     say(*(f"left out: {reason}" for reason in written.left_out), f"videos indexed: {written.videos:,}")
+    if written.unchecked:
+        say(
+            f"from lines with no id: {written.unchecked:,}. If you edited such a line, its old video is in the index "
+            "too: give --manifest to leave it out"
+        )
+    say(f'open it with datasets.load_dataset("videofolder", data_files={json.dumps(glob.escape(str(written.path)))})')
     if as_json:
         show_json(asdict(written))
     else:

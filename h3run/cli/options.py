@@ -72,7 +72,7 @@ Gpus = Annotated[int | None, _flag("--gpus", _MODEL, "Split each run over this m
 
 Out = Annotated[Path | None, _flag("--out", _OUTPUT, "An .mp4 path, or a folder.")]
 Shard = Annotated[str | None, _flag("--shard", _OUTPUT, "Make one of N disjoint shares, counted from 0.", "I/N")]
-Overwrite = Annotated[bool, _flag("--overwrite", _OUTPUT, "Replace existing videos.")]
+Overwrite = Annotated[bool, _flag("--overwrite", _OUTPUT, "Replace an existing video. In a batch: those that differ.")]
 SaveLatents = Annotated[bool, _flag("--save-latents", _OUTPUT, "Also write NAME.latents.safetensors.")]
 EmbedRecord = Annotated[
     bool, _flag("--embed-record", _OUTPUT, "Put the record in the MP4 too, with your prompt but no paths.")

@@ -39,16 +39,15 @@ def run_as_json(run: "Run") -> dict[str, object]:
 
 
 def summarize(runs: Sequence["Run"], is_shared: bool = False) -> None:
-    """Exits 1 unless every video is there. Of a batch that `is_shared`, another process may be making some."""
+    """Exits 1 unless every video is there. A share of a batch `is_shared`, and may be one run or none."""
     counts = Counter(run.status for run in runs)
-    if len(runs) > 1:
-        busy = f", {counts['busy']} busy" if counts["busy"] else ""
+    if is_shared or len(runs) > 1:
         finished = f"{counts['ok']} made, {counts['skipped']} already finished"
-        say(f"{len(runs)} runs: {finished}{busy}, {counts['failed']} failed")
+        say(f"{len(runs)} {'run' if len(runs) == 1 else 'runs'}: {finished}, {counts['failed']} failed")
         for run in runs:
             if run.error:
                 say(f"  failed: {run.video}" + (f", see {run.record}" if run.record.exists() else f": {run.error}"))
-    if counts["failed"] or (counts["busy"] and not is_shared):
+    if not all(run.is_finished for run in runs):
         raise typer.Exit(1)
 
 

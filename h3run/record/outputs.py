@@ -12,6 +12,10 @@ from h3run.record.video import embedded_record
 from h3run.resources import free_disk_bytes, nearest_existing
 
 
+class InTheWay(InputError):
+    """A damaged or foreign file has one of a video's names. In a batch, that fails only this video."""
+
+
 @dataclass(frozen=True)
 class Saving:
     """What a run may replace, what is written besides the video and its record, and whether passes are cached."""
@@ -21,6 +25,7 @@ class Saving:
     embed_record: bool = False
     overlay: bool = False
     reuse: bool = True
+    is_batch: bool = False  # `overwrite` then keeps a video that would come out the same
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Which of the files with a video's side names h3run wrote for it. No other is ever replaced or removed."""
 
+import json
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,12 +14,14 @@ from safetensors import SafetensorError, safe_open
 
 from h3run.errors import InputError
 from h3run.files import arrays_sha256, json_sha256
-from h3run.record.outputs import RunFiles, Saving, record_in
+from h3run.record.outputs import InTheWay, RunFiles, Saving, record_in
 from h3run.record.record import Record, parse_record
-from h3run.record.video import comment_of
+from h3run.record.video import comment_of, streams_of
 from h3run.schedule.first_frame import pixels_sha256
 
 _PNG_MARK = "h3run"
+_OVERLAY_MARK = "h3run's overlay of the pictures {}"
+_RECORD_START = b'{\n "format": 2,\n "seed": '
 _MP4_SUFFIXES = [f".{m}{p}4" for m, p in product("mM", "pP")]
 
 
@@ -30,11 +33,11 @@ def save_first_frame(image: Image.Image, path: Path, video: Path) -> None:
 
 
 def overlay_mark(record: Record) -> str:
-    return f"h3run's overlay of the pictures {record.result.pictures_sha256 or record.result.video_sha256}"
+    return _OVERLAY_MARK.format(record.result.pictures_sha256 or record.result.video_sha256)
 
 
 class SideFiles:
-    """As they are now."""
+    """The files beside a video. The record is read once, so make a new one after any change."""
 
     def __init__(self, files: RunFiles) -> None:
         self._files = files
@@ -55,9 +58,7 @@ class SideFiles:
             files.overlay: self._is_overlay,
         }
         with suppress(OSError, ValueError, SafetensorError, Image.DecompressionBombError):
-            return (
-                path.is_file() and not path.is_symlink() and (tests[path]() if path in tests else bool(record_in(path)))
-            )
+            return path.is_file() and not path.is_symlink() and (tests[path]() if path in tests else _is_record(path))
         return False
 
     def shows(self, image: Image.Image) -> bool:
@@ -74,7 +75,7 @@ class SideFiles:
         files = self._files
         for twin in (files.video.with_suffix(suffix) for suffix in _MP4_SUFFIXES):
             if twin.exists() and not (files.video.exists() and twin.samefile(files.video)):
-                raise InputError(f"{files.video} would share its record's name with {twin.name}. Choose another `out`")
+                raise InTheWay(f"{files.video} would share its record's name with {twin.name}. Choose another `out`")
         changes_image = not self.shows(image)
         if changes_image and files.first_frame.resolve() in inputs:
             raise InputError(
@@ -87,7 +88,7 @@ class SideFiles:
 
     def check_replaceable(self, path: Path) -> None:
         if os.path.lexists(path) and not self.is_ours(path):
-            raise InputError(
+            raise InTheWay(
                 f"{path} is in the way, and is not a file that h3run wrote for {self._files.video.name}. "
                 "Move it, or choose another `out`"
             )
@@ -112,9 +113,20 @@ class SideFiles:
         return [arrays_sha256(*arrays) for arrays in by_pass] == [made.latents_sha256 for made in passes]
 
     def _is_overlay(self) -> bool:
-        if self.record is None:
-            return False
         comment = comment_of(self._files.overlay)
+        if self.record is None:
+            return comment == _OVERLAY_MARK.format(streams_of(self._files.video).pictures_sha256)
         if self.record.format == 1 and comment.startswith("{"):  # it had its video's record
             return parse_record(comment).result.passes == self.record.result.passes
         return comment == overlay_mark(self.record)
+
+
+def _is_record(path: Path) -> bool:
+    """A whole one, or the start of one, as an interrupted copy or a power cut leaves it."""
+    if record_in(path):
+        return True
+    content = path.read_bytes().rstrip(b"\0").replace(b"\r\n", b"\n")
+    with suppress(ValueError, RecursionError):
+        json.loads(content)
+        return False  # whole, so a later release or the user wrote it
+    return _RECORD_START.startswith(content[: len(_RECORD_START)])

@@ -1,9 +1,10 @@
 """Many runs on one load of the model, shared among the groups of a launcher's processes if there are several."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby, islice, takewhile
 from pathlib import Path
@@ -12,8 +13,8 @@ from threading import Event
 from h3run.errors import Busy, H3RunError
 from h3run.model.embedder import PASSES_IN_A_SWEEP
 from h3run.model.processes import Processes
-from h3run.progress import stop_if
-from h3run.record.outputs import RunFiles, Saving
+from h3run.progress import log, stop_if
+from h3run.record.outputs import InTheWay, RunFiles, Saving
 from h3run.runner.clips import CHECKED_IN_FULL
 from h3run.runner.destination import Run
 from h3run.runner.job import Job
@@ -21,6 +22,7 @@ from h3run.runner.request import tokenize
 from h3run.runner.runner import Runner
 
 _MOST_RUNS_CHECKED = 256
+_SECONDS_BETWEEN_TRIES = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,27 +42,35 @@ def run_batch(
 ) -> list[Run]:
     """A failure does not stop the rest. Every group's lead gets all the results.
 
+    Several tasks are a batch, as is one whose `saving` says so. A batch waits for the videos that other processes are
+    making, and takes over any that they give up.
+
     `inputs` are the resolved paths of the batch's images, which no run may replace.
     """
+    saving = replace(saving, is_batch=saving.is_batch or len(tasks) > 1)
     batch, processes = _Batch(saving, inputs, cancel), Processes.launched()
     batch.check_the_first(tasks)
-    # A batch that was interrupted goes on. If every video would come out as it is, they must be wanted again.
-    is_there = [task.video.exists() for task in tasks]
-    batch.skips_the_same = saving.overwrite and not (all(is_there) and all(map(batch.would_come_out_the_same, tasks)))
     # Finding that thousands of videos are finished takes minutes, so the missing ones come first.
+    is_there = [task.video.exists() for task in tasks]
     waiting = deque(sorted(processes.share(len(tasks)), key=is_there.__getitem__))
     runs: dict[int, Run] = {}
+    busy: list[int] = []
+    awaited = 0
     while waiting:
         stop_if(cancel)
         index = waiting[0]
         to_make = takewhile(lambda later: saving.overwrite or not is_there[later], waiting)
         run = batch.run(tasks[index], map(tasks.__getitem__, to_make))
         waiting.popleft()
-        if run.status == "busy" and index not in runs and waiting:
-            waiting.append(index)  # by then it may be finished, or given up
-            runs[index] = run
+        if run.status == "busy" and saving.is_batch:
+            busy.append(index)
         else:
             runs[index] = after_each(run)
+        if busy and not waiting:
+            if awaited != (awaited := len(busy)):
+                log.warning(f"waiting for the videos that other runs are making ({awaited}): {tasks[busy[0]].video}")
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+            waiting, busy = deque(busy), []
     # All wait for all, because a launcher stops the rest when one exits badly.
     runs = {index: run for made in processes.gather(runs) for index, run in made.items()}
     return [runs[index] for index in range(len(tasks))]
@@ -71,25 +81,20 @@ class _Batch:
         self._saving, self._inputs, self._cancel = saving, inputs, cancel
         self._prepared = lru_cache(CHECKED_IN_FULL)(lambda prepare: prepare())
         self._loaded: Runner | None = None
-        self.skips_the_same = False
 
     def check_the_first(self, tasks: Sequence[Task]) -> None:
-        """A later one that is refused fails alone, at its turn."""
+        """For mistakes in the request. A later one, or one with a bad file in its place, fails alone at its turn."""
         timelines = islice(groupby(tasks, lambda task: task.prepare), CHECKED_IN_FULL)
         for task in islice((task for _, seeds in timelines for task in seeds), _MOST_RUNS_CHECKED):
-            task.runner.check(self._job(task), task.video, self._saving, self._inputs)
-
-    def would_come_out_the_same(self, task: Task) -> bool:
-        with suppress(H3RunError):
-            return task.runner.destination(self._job(task), task.video, self._saving).would_come_out_the_same()
-        return False
+            with suppress(*([InTheWay, OSError] if self._saving.is_batch else [])):
+                task.runner.check(self._job(task), task.video, self._saving, self._inputs)
 
     def run(self, task: Task, waiting: Iterable[Task]) -> Run:
         """`waiting` are those that are still to be made, from this one on."""
         files, runner = RunFiles(task.video), task.runner
         try:
             destination = runner.destination(job := self._job(task), task.video, self._saving)
-            if (self.skips_the_same and destination.would_come_out_the_same()) or destination.check(self._inputs):
+            if destination.check(self._inputs):
                 return destination.keep()
             if self._loaded and self._loaded is not runner:
                 self._loaded.unload()

@@ -3,8 +3,6 @@
 A clip holds only its timeline until its turn comes, so a batch of thousands starts at once.
 """
 
-import json
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -12,11 +10,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from h3run import limits
-from h3run.documents import errors_in, lower_names, parse_json, read_text
+from h3run.documents import errors_in
 from h3run.errors import InputError
-from h3run.files import json_sha256
-from h3run.record.naming import check_name, timeline_names
+from h3run.record.manifest import numbered_lines, parse_line
+from h3run.record.naming import timeline_names
 from h3run.runner.job import Job, prepare, require_complete
 from h3run.schedule.first_frame import check_first_frame
 from h3run.schedule.planner import plan
@@ -27,7 +24,6 @@ CHECKED_IN_FULL = 32
 """So many timelines are planned, and their images decoded, before the first run. The rest wait for their turn."""
 
 _MOST_MISTAKES_SHOWN = 1000
-_NOT_IN_A_NAME = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[.\s]|\s$')  # on any system that a dataset is copied to
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +72,7 @@ def _readers(
     names = iter(timeline_names([source for source in sources if not (source and is_manifest(source))]))
     for source in sources:
         if source and is_manifest(source):
-            for number, line in _lines(source):
+            for number, line in numbered_lines(source):
                 place = f"{source}, line {number}"
                 yield place, partial(_read_line, line, place, source.parent, overrides)
         else:
@@ -87,38 +83,8 @@ def _read_file(path: Path | None, name: str, overrides: Mapping[str, Any]) -> Cl
     return Clip(load_timeline(path or {"preset": "forward"}, **overrides), name, str(path) if path else None)
 
 
-def _lines(manifest: Path) -> list[tuple[int, str]]:
-    with errors_in(manifest):
-        lines = re.split(r"\r\n?|\n", read_text(manifest, most_bytes=limits.MANIFEST_BYTES))
-        # Files that were joined with `cat` keep their byte order marks.
-        numbered = [(number, text) for number, line in enumerate(lines, 1) if (text := line.lstrip("\ufeff")).strip()]
-        if not 0 < len(numbered) <= limits.RUNS:
-            raise InputError(f"a manifest has 1 to {limits.RUNS:,} timelines, and this has {len(numbered):,}")
-    return numbered
-
-
 def _read_line(line: str, place: str, folder: Path, overrides: Mapping[str, Any]) -> Clip:
     with errors_in(place):
-        written = parse_json(line, is_one_line=True)
-        if not isinstance(written, dict):
-            raise InputError('each line is one timeline, a JSON object such as {"preset": "forward"}')
-        fields = lower_names(written)
-        given_id, meta = fields.pop("id", None), fields.pop("meta", None)
-        try:
-            json.dumps([given_id, meta], ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise InputError("id or meta has half of a surrogate pair, which is not text") from None
-        # Named by what it says, not by where it stands, so that other lines may come and go.
-        name = json_sha256([fields, meta])[:16] if given_id is None else _name_from(given_id)
+        name, meta, fields = parse_line(line)
         timeline = load_timeline(fields, **overrides)
     return Clip(timeline if overrides.get("first_frame") else beside(timeline, folder), name, place, meta)
-
-
-def _name_from(given_id: object) -> str:
-    if type(given_id) not in (str, int) or given_id == "" or _NOT_IN_A_NAME.search(name := str(given_id)):
-        raise InputError(
-            f"the id {given_id!r:.60} cannot name a file. Give a whole number, or text that has none of "
-            '/ \\ : * ? " < > | and starts with no dot or space'
-        )
-    check_name(name)
-    return name

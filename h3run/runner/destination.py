@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,7 +11,7 @@ from h3run.errors import InputError
 from h3run.files import file_sha256
 from h3run.progress import log
 from h3run.record.differences import build_differences, run_differences
-from h3run.record.outputs import RunFiles, Saving
+from h3run.record.outputs import InTheWay, RunFiles, Saving
 from h3run.record.ownership import SideFiles
 from h3run.record.record import Build, Record, Request
 from h3run.record.video import embedded_record
@@ -59,28 +60,18 @@ class Destination:
         if job.kept:
             refuse_replacing(job.kept.video, files)
         if files.video.is_file() and not saving.overwrite:
-            if reason := self._why_not_finished():
-                raise InputError(
-                    f"{files.video} exists, and {reason}. Choose another `out`, or replace it with `overwrite`"
-                )
+            self._require_finished(SideFiles(files))
+            return True
+        if files.video.is_file() and saving.is_batch and self._would_come_out_the_same():
             return True
         files.check_writable()
         side = SideFiles(files)
         side.check(job.first_frame, saving, inputs or image_paths([job.timeline]))
         may_replace = saving.overwrite or Workspace(files).finished_passes  # an interrupted run is about to finish
         if not may_replace and (orphan := next(filter(side.is_ours, (files.latents, files.overlay)), None)):
-            raise InputError(f"{orphan} is left from an earlier video. Move it, or replace it with `overwrite`")
+            raise InTheWay(f"{orphan} is left from an earlier video. Move it, or replace it with `overwrite`")
         files.check_room(job.disk_bytes)
         return False
-
-    def would_come_out_the_same(self) -> bool:
-        files = self.files
-        if not files.video.is_file() or self._why_not_finished():
-            return False
-        has_record_inside = embedded_record(files.video) is not None
-        return has_record_inside == self.saving.embed_record and not build_differences(
-            files.read_record().build, self.build
-        )
 
     def keep(self) -> Run:
         """For a video that is finished already."""
@@ -102,17 +93,31 @@ class Destination:
                 f"({'; '.join(differences[0])}), so it starts again. To go on from them, stop now and use that build"
             )
 
-    def _why_not_finished(self) -> str | None:
-        files, side = self.files, SideFiles(self.files)
+    def _would_come_out_the_same(self) -> bool:
+        side = SideFiles(self.files)
+        if side.record is None or build_differences(side.record.build, self.build):
+            return False
+        with suppress(InputError):
+            self._require_finished(side)
+            return self.saving.embed_record or embedded_record(self.files.video) is None
+        return False
+
+    def _require_finished(self, side: SideFiles) -> None:
+        files = self.files
+
+        def refusal(reason: str) -> str:
+            return f"{files.video} exists, and {reason}. Choose another `out`, or replace it with `overwrite`"
+
         if side.record is None:
-            return "has no record that can be read"
+            raise InTheWay(refusal("has no record that can be read"))
         if differing := self._differences(side.record):
-            return f"was made from another request, which differs in: {', '.join(differing)}"
+            raise InputError(refusal(f"was made from another request, which differs in: {', '.join(differing)}"))
         if side.record.result.video_sha256 != file_sha256(files.video):
-            return "does not match a record beside it"
+            raise InTheWay(refusal("does not match a record beside it"))
         if self.saving.embed_record and embedded_record(files.video) is None:
-            return "has no record inside it"
-        return "its latents were not saved" if self.saving.save_latents and not side.is_ours(files.latents) else None
+            raise InputError(refusal("has no record inside it"))
+        if self.saving.save_latents and not side.is_ours(files.latents):
+            raise InTheWay(refusal("its latents were not saved"))
 
     def _differences(self, record: Record) -> list[str]:
         return run_differences(record, self.request, self.build, self.job.parent)
