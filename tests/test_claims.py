@@ -64,7 +64,9 @@ def test_a_live_claim_on_another_node_holds_whatever_its_clock_says(runner, tmp_
 
 
 @pytest.mark.parametrize(("owner", "name"), [(one_pass, "denoise"), (Workspace, "publish"), (workspace, "move_whole")])
-def test_a_run_that_stalls_and_loses_its_claim_says_so_and_changes_nothing(runner, tmp_path, monkeypatch, owner, name):
+def test_a_run_that_stalls_and_loses_its_claim_says_so_and_changes_nothing(
+    runner, tmp_path, monkeypatch, caplog, owner, name
+):
     theirs = runner.generate(small(seed=1), tmp_path / "theirs/v.mp4", save_latents=True).video.parent
     out, original = tmp_path / "out", getattr(owner, name)
 
@@ -77,6 +79,7 @@ def test_a_run_that_stalls_and_loses_its_claim_says_so_and_changes_nothing(runne
     monkeypatch.setattr(owner, name, taken_over)
     with pytest.raises(h3run.Busy, match="lost its claim"):
         runner.generate(small(), out / "v.mp4", overwrite=True)
+    assert "another took over" in caplog.text  # a batch goes on, and does not show the error
     assert {it.name: it.read_bytes() for it in out.glob("v.*")} == {it.name: it.read_bytes() for it in theirs.iterdir()}
 
 

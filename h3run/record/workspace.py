@@ -11,6 +11,7 @@ from pathlib import Path
 from h3run import leases
 from h3run.errors import Busy
 from h3run.files import json_sha256, move_whole, write_whole
+from h3run.progress import log
 from h3run.record.differences import run_differences
 from h3run.record.outputs import RunFiles, record_in
 from h3run.record.ownership import SideFiles
@@ -63,10 +64,9 @@ class Workspace:
                 except Exception as error:
                     if claim.exists():
                         raise
-                    raise Busy(
-                        f"this run lost its claim on {self._files.video}: it stalled and another took over, "
-                        f"or {self._folder.name} was removed"
-                    ) from error
+                    lost = f"this run lost its claim on {self._files.video}"
+                    log.warning(f"{lost}: it stalled and another took over, or {self._folder.name} was removed")
+                    raise Busy(lost) from error
                 finally:
                     if claim.exists() and not self.finished_passes:
                         self._drop_passes()
