@@ -110,7 +110,8 @@ def _block_calls(
     internals.mark_dynamic(hidden := _fake(1, rows, config.hidden_size), 1)
     inputs = hidden, _fake(TABLE_LINES, 6 * config.hidden_size), _per_row(rows, dtype=torch.int64), rotary, routes
     for block, _ in transformer.random_blocks():
-        attention = "fp8" if "fp8" in block.get_submodule("attn").processor.kernel else "bf16"  # type: ignore[union-attr]
+        processor: Any = block.get_submodule("attn").processor
+        attention = "fp8" if "fp8" in processor.kernel else "bf16"
         products = [getattr(layer, "product", None) for layer in block.modules()]
         graph = f"{attention} {products} {rows} of {layout.rows}"
         yield Call(compiling.transformer_block(compiling.COMPILED), block, inputs, graph)

@@ -191,11 +191,17 @@ def test_a_decoder_in_its_files_holds_every_tile_within_the_working_room(loaded,
     vaes, footprint = loaded[0].vaes, loaded[1]
     monkeypatch.setattr(vaes, "_autocast", nullcontext)
     monkeypatch.setattr("h3run.model.vaes._bytes", lambda clip: clip.shape[2])
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda query, **_: torch.empty_like(query))
     del vaes._blocks._blocks[2:], vaes._blocks._homes[2:]
-    vaes.place_decoder(from_files=True)
-    with Allocations() as decoding:  # in float32 here, so twice a card's, but for the tiles' hidden states
-        assert sum(vaes.decode_video(empty(1, 24, 37, 30, 52), "eager")) == 124
-    assert 1.4e9 < decoding.peak < footprint.working(LAYOUT.rows), decoding.peak / GIB
+    peaks = []
+    for from_files in (False, True):
+        vaes.place_decoder(from_files)
+        with Allocations() as decoding:
+            assert sum(vaes.decode_video(empty(1, 24, 37, 30, 52), "eager")) == 124
+        peaks.append(decoding.peak)
+    # All is in float32 here. A card decodes in fp16, but for the hidden states, which are what the files add.
+    hidden_states = peaks[1] - peaks[0]
+    assert GIB < hidden_states < footprint.working(LAYOUT.rows) - GIB - peaks[0] / 2
 
 
 @pytest.mark.parametrize("loaded", ["exact"], indirect=True)

@@ -375,3 +375,13 @@ def test_a_list_of_objects_may_come_row_by_row_as_the_javascript_sdk_sends_it(qu
     parts = [(name, (None, str(value))) for name, value in [("prompt", "A."), ("timeline[unit]", "seconds"), *rows]]
     job = client.post("/v1/videos", files=[*parts, ("input_reference", (CASES / "wide.png").read_bytes())]).json()["id"]
     assert json.loads((queue.folder(job) / "asked.json").read_text())["timeline"].items() >= timeline.items()
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS])
+def test_a_folder_with_no_file_locks_is_refused_with_what_to_do(cli, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    refused = cli("serve", "--model", "mini", "--port", 0)
+    assert refused.code == 2 and "Choose an --out on a local disk" in refused.err

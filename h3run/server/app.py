@@ -1,5 +1,6 @@
 """The server as a whole: the API, the studio's files, errors in plain words, and the worker beside it."""
 
+import errno
 import mimetypes
 import re
 import socket
@@ -47,10 +48,15 @@ def serve(
     on_listening: Callable[[int], None],
 ) -> int:
     """Until a signal stops it, or no worker can start. Gives the exit code."""
+    own_folder = own_folder_in(out)
     try:
-        only_server = FileLock(own_folder_in(out) / "server.lock", blocking=False).acquire()
+        only_server = FileLock(own_folder / "server.lock", blocking=False, fallback_to_soft=False).acquire()
     except Timeout:
         raise InputError(f"another server is using {out}. Stop it, or choose another `out`") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS):
+            raise
+        raise InputError(f"the queue needs file locks, and {out} has none. Choose an `out` on a local disk") from None
     with only_server, _listening(address) as listener:
         queue = Queue(out)
         supervisor = Supervisor(queue, worker_command, lambda: setattr(server, "should_exit", True))

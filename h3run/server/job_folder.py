@@ -38,7 +38,8 @@ class JobFolder:
 
     @property
     def evaluation(self) -> Path:
-        return self.path / "evaluation.json"
+        """Not `evaluation.json`, in which an earlier release may have passed a video that it had hardly judged."""
+        return self.path / "verdicts.json"
 
     @property
     def cache(self) -> Path:
