@@ -33,19 +33,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from h3run import internals
-from h3run.group import Group
-from h3run.machine.outlook import DEFAULT_CLIP
+from h3run.machine.capacity import DEFAULT_CLIP
 from h3run.machine.random_model import random_configs, random_weights
 from h3run.model import compiling
 from h3run.model.blueprint import Blueprint
 from h3run.model.hardware import Hardware
 from h3run.model.kernels import Kernels
-from h3run.model.lora import Loras
 from h3run.model.modulation import TABLE_LINES
 from h3run.model.profiles import load_profile
-from h3run.model.quantized import NVFP4, Format
-from h3run.model.tensors import RandomTensors, assign
 from h3run.model.transformer import Transformer
+from h3run.model.weights.lora import Loras
+from h3run.model.weights.quantized import NVFP4, Format
+from h3run.model.weights.tensors import RandomTensors, assign
+from h3run.parallel.group import Group
 from h3run.resources import read_config
 from h3run.routing.attention import Routes
 from h3run.routing.kernels import FP8
@@ -93,7 +93,7 @@ def _block_calls(
     source = replace(sources["transformer"], formats=formats)
     module = Blueprint(configs, {"transformer": source.shapes}).transformer
     config, card = module.config, Hardware(_CUDA, "bf16")
-    if profile.products and not card.products_for(profile):
+    if profile.matmuls and not card.matmuls_for(profile):
         return  # it is refused on this card
     kernels = Kernels(card, profile, rules, config.attention_head_dim, formats.values())
     transformer = Transformer(module, source, Loras(loras, module), _META, profile, kernels)
@@ -112,8 +112,8 @@ def _block_calls(
     for block, _ in transformer.random_blocks():
         processor: Any = block.get_submodule("attn").processor
         attention = "fp8" if "fp8" in processor.kernel else "bf16"
-        products = [getattr(layer, "product", None) for layer in block.modules()]
-        graph = f"{attention} {products} {rows} of {layout.rows}"
+        matmuls = [getattr(layer, "matmul", None) for layer in block.modules()]
+        graph = f"{attention} {matmuls} {rows} of {layout.rows}"
         yield Call(compiling.transformer_block(compiling.COMPILED), block, inputs, graph)
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from h3run.record.frames import read_frames
-from h3run.record.video import Piece, SilentWriter, Soundtrack, join
+from h3run.media.frames import read_frames
+from h3run.media.video import Piece, SilentWriter, Soundtrack, join
 from h3run.schedule.grid import FPS
 
 _RATE = 32_000

@@ -20,8 +20,8 @@ import torch
 import h3run
 from benchmarks.sparse_model import LAYOUTS, write_model
 from h3run.loader.weights import locate
-from h3run.model.placement import GIB
-from h3run.record.outputs import RunFiles
+from h3run.model.memory.placement import GIB
+from h3run.record.run_files import RunFiles
 
 TIMELINE = Path(__file__).parent.parent / "examples/preset.json"
 _ON_A_CPU = ["--device", "cpu", "--width", "32", "--height", "32", "--steps", "1"]

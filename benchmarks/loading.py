@@ -19,15 +19,15 @@ import torch
 from benchmarks import layouts
 from h3run.files import scratch_folder
 from h3run.machine.random_model import random_configs, random_weights
-from h3run.model import renaming
 from h3run.model.blueprint import Blueprint
-from h3run.model.comfy_quant import QuantizedShards
 from h3run.model.hardware import choose_hardware
 from h3run.model.kernels import Kernels
-from h3run.model.lora import Loras
 from h3run.model.profiles import load_profile
-from h3run.model.shards import Shards
 from h3run.model.transformer import Transformer
+from h3run.model.weights import renaming
+from h3run.model.weights.comfy_quant import QuantizedShards
+from h3run.model.weights.lora import Loras
+from h3run.model.weights.shards import Shards
 from h3run.progress import silent
 from h3run.routing.patch import load_patch
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import h3run
-from h3run.experiment.evaluate import Evaluation
+from h3run.verdicts.evaluate import Evaluation
 from training import world
 from training.examples import picture
 

@@ -14,8 +14,8 @@ from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 from benchmarks import layouts
 from h3run import internals
 from h3run.loader.folder import CONFIG_FILES, WEIGHTED, Configs, read_json
-from h3run.loader.layouts import CARD_FILE
 from h3run.loader.loras import LORA_FILE
+from h3run.loader.model_files import CARD_FILE
 from h3run.machine.random_model import random_weights
 
 LAYOUTS = ("diffusers", "FL2VA", "compact")

@@ -10,12 +10,12 @@ from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import Segment, Timeline
 
 if TYPE_CHECKING:
-    from h3run.experiment.evaluate import evaluate
-    from h3run.record.index import index
+    from h3run.outputs.index import index
     from h3run.record.verify import verify
     from h3run.runner.destination import Run
     from h3run.runner.footage import Footage, Video
     from h3run.runner.runner import Runner
+    from h3run.verdicts.evaluate import evaluate
 
 __all__ = [
     "Busy",
@@ -43,8 +43,8 @@ _LAZY = {
     "Run": "runner.destination",
     "Runner": "runner.runner",
     "Video": "runner.footage",
-    "evaluate": "experiment.evaluate",
-    "index": "record.index",
+    "evaluate": "verdicts.evaluate",
+    "index": "outputs.index",
     "verify": "record.verify",
 }
 

@@ -21,12 +21,12 @@ def allow_graphs(count: int) -> None:
     torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
 
 
-def scaled_product(rows: Tensor, row_scale: Tensor, weight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
+def scaled_matmul(rows: Tensor, row_scale: Tensor, weight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
     """rows · weightᵀ in FP8, each with a scale for every row."""
     return torch._scaled_mm(rows, weight.T, row_scale, weight_scale.T, out_dtype=dtype, use_fast_accum=True)
 
 
-def integer_product(rows: Tensor, weight: Tensor) -> Tensor:
+def integer_matmul(rows: Tensor, weight: Tensor) -> Tensor:
     """rows · weightᵀ, from INT8 to exact INT32."""
     return torch._int_mm(rows, weight.T)
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
-from h3run.record.video import SilentWriter
+from h3run.media.video import SilentWriter
 
 
 @dataclass

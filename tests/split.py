@@ -15,15 +15,15 @@ from support import CASE_NAMES, CASES, TINY, relative_error, request_for, small
 
 import h3run
 from h3run.cli.launching import dismiss_group, take_place
-from h3run.group import ALONE, Group
 from h3run.machine.random_model import random_weights
-from h3run.model import shards
 from h3run.model.model import Model
 from h3run.model.profiles import load_profile
 from h3run.model.vaes import Vaes
+from h3run.model.weights import shards
+from h3run.parallel.group import ALONE, Group
 from h3run.routing import merge
+from h3run.runner.distributed import distributed
 from h3run.runner.one_pass import make_pass
-from h3run.runner.together import together
 
 BYTES_READ, EXCHANGE = [], Group.exchange
 _read_into = shards._Span.read_into
@@ -58,16 +58,16 @@ def shared_pages(model):
 
 def streamed_ram(runner, group):
     """What it grows by when every block of a wider model waits in RAM, against those blocks' size."""
-    tiny, before = runner.model.description, together(shared_pages, runner.model)
+    tiny, before = runner.model.description, distributed(shared_pages, runner.model)
     transformer = {**tiny.configs.parts["transformer"], "ffn_dim": 8192}
     configs = replace(tiny.configs, parts={**tiny.configs.parts, "transformer": transformer})
     wide = replace(tiny, configs=configs, sources=random_weights(configs)[0], loras=[], resident_blocks=0)
     model = Model(
         replace(wide, hardware=replace(tiny.hardware, group=group), cache=replace(tiny.cache, context="wide"))
     )
-    together(make_pass, model, request=request_for(runner, small(steps=1)))
-    grown = (together(shared_pages, runner.model) - before) / model.transformer.blocks.ram_bytes
-    together(Model.unload, model)
+    distributed(make_pass, model, request=request_for(runner, small(steps=1)))
+    grown = (distributed(shared_pages, runner.model) - before) / model.transformer.blocks.ram_bytes
+    distributed(Model.unload, model)
     return grown
 
 
@@ -93,9 +93,9 @@ def two(folder):
     cancel = Event()
     found["cancelled"] = refusal(lambda: runner.render(small(), progress=lambda *_: cancel.set(), cancel=cancel))
     found["not finite"] = refusal(lambda: runner.render(small(cfg_scale=1e39)))
-    together(bytes_read, runner.model)
+    distributed(bytes_read, runner.model)
     runner.render(small(prompt="Another prompt."))
-    found["read for a new prompt"] = together(bytes_read, runner.model)
+    found["read for a new prompt"] = distributed(bytes_read, runner.model)
 
     found["read for a first pass"] = []
     for group in (ALONE, runner.model.hardware.group):
@@ -103,9 +103,9 @@ def two(folder):
         model = Model(
             replace(runner.model.description, hardware=hardware, loras=[], cache=replace(cache, context=group.size))
         )
-        together(bytes_read, runner.model)
-        together(make_pass, model, request=request_for(runner, small()))
-        found["read for a first pass"].append(together(bytes_read, runner.model))
+        distributed(bytes_read, runner.model)
+        distributed(make_pass, model, request=request_for(runner, small()))
+        found["read for a first pass"].append(distributed(bytes_read, runner.model))
 
     found["streamed RAM"] = [streamed_ram(runner, group) for group in (ALONE, runner.model.hardware.group)]
     try:
@@ -113,12 +113,12 @@ def two(folder):
     except RuntimeError as error:
         found["call out of step"] = str(error)
 
-    together(break_the_second_process_merge, runner.model)
+    distributed(break_the_second_process_merge, runner.model)
     found["merge"] = h3run.Runner(TINY, "cpu").render(small()).record.result.passes[0].kernels["merge"]
     runner = h3run.Runner(TINY, "cpu")
-    together(swap_what_arrives, runner.model)
+    distributed(swap_what_arrives, runner.model)
     found["wrong exchange"] = refusal(lambda: runner.render(small()))
-    together(deliver_zeros_to_the_second_process, runner.model)
+    distributed(deliver_zeros_to_the_second_process, runner.model)
     found["zeros"] = refusal(lambda: h3run.Runner(TINY, "cpu").render(small()))
     return found
 
@@ -140,7 +140,9 @@ def uneven(folder):
             tiny, configs=configs, sources=sources, loras=loras, cache=replace(tiny.cache, context=heads), **settings
         )
         alone = replace(split, hardware=replace(split.hardware, group=ALONE))
-        ours, theirs = (together(make_pass, Model(it), request=request_for(runner, timeline)) for it in (split, alone))
+        ours, theirs = (
+            distributed(make_pass, Model(it), request=request_for(runner, timeline)) for it in (split, alone)
+        )
         found[f"{heads} heads, {profile}"] = {
             "rows": ours.notes.probed[0].rows,
             "kernels": ours.notes.probed[0].kernels,

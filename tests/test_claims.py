@@ -13,9 +13,9 @@ from support import ON_TINY, names_in, small, write_json
 import h3run
 from h3run import leases
 from h3run.files import write_whole
-from h3run.record import workspace
-from h3run.record.outputs import RunFiles
-from h3run.record.workspace import Workspace
+from h3run.outputs import workspace
+from h3run.outputs.workspace import Workspace
+from h3run.record.run_files import RunFiles
 from h3run.runner import one_pass
 
 ANOTHER_NODES = f".h3run-{'0' * 32}-{os.getpid()}-1-1"

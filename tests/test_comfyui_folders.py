@@ -3,8 +3,8 @@
 import pytest
 
 from h3run import InputError
-from h3run.loader.layouts import find_model
 from h3run.loader.loras import checkpoint_file, further_lora
+from h3run.loader.model_files import find_model
 
 FILES = {
     "transformer": "diffusion_models/minimax_h3_fl2va_bf16.safetensors",

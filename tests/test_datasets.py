@@ -12,8 +12,8 @@ import pytest
 from support import CASES, ON_TINY, ROOT, names_in, segments, small
 
 import h3run
-from h3run.record.outputs import RunFiles
-from h3run.record.workspace import Workspace
+from h3run.outputs.workspace import Workspace
+from h3run.record.run_files import RunFiles
 from h3run.runner import batch
 
 GENERATE = ("generate", "clips.jsonl", "--out", "clips", *ON_TINY, "--json")

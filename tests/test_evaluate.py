@@ -12,7 +12,7 @@ from videos import write_foreign
 
 import h3run
 from h3run.experiment.definition import load_definition
-from h3run.record.frames import read_frames
+from h3run.media.frames import read_frames
 
 FRAMES, SWITCH = 73, 34
 two_sizes = pytest.mark.parametrize("size", [(128, 96), (832, 480)])

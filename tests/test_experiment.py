@@ -142,7 +142,7 @@ def test_the_report_in_a_browser(experiment, tmp_path, monkeypatch, embedded):
     from playwright.sync_api import expect, sync_playwright
 
     if not embedded:
-        monkeypatch.setattr("h3run.experiment.report._MOST_EMBEDDED_BYTES", 0)
+        monkeypatch.setattr("h3run.reports.report._MOST_EMBEDDED_BYTES", 0)
     report = tmp_path / experiment(prompt=HOSTILE).json["report"]
     if embedded:
         report = shutil.copy(report, tmp_path / "sent alone.html")

@@ -12,8 +12,8 @@ from support import EXAMPLES, ON_TINY, segments, small
 from videos import damage_sound, sound_of, write_foreign, write_hdr
 
 import h3run
+from h3run.media.frames import first_shown, read_frames
 from h3run.model.vaes import Vaes
-from h3run.record.frames import first_shown, read_frames
 from h3run.runner import one_pass
 from h3run.runner.take import cut_video
 

@@ -15,22 +15,22 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoTokenizer
 
 import h3run
-from h3run.group import Rehearsal
 from h3run.loader.folder import Configs, needed_files
 from h3run.loader.pin import load_pin
-from h3run.machine.outlook import full_size_footprint
+from h3run.machine.capacity import full_size_footprint
 from h3run.machine.random_model import random_configs, random_weights
 from h3run.model import hardware
 from h3run.model.blueprint import Blueprint
 from h3run.model.hardware import Hardware
-from h3run.model.lora import Loras, LoraSource
+from h3run.model.memory.placement import GIB, Demand, Memory, choose_placement
 from h3run.model.model import Description, Model
 from h3run.model.modulation import embed_times
-from h3run.model.placement import GIB, Demand, Memory, choose_placement
 from h3run.model.profiles import load_profile
 from h3run.model.sequence import Branch, Latents
-from h3run.model.tensors import RandomTensors
 from h3run.model.tokens import Tokenizer
+from h3run.model.weights.lora import Loras, LoraSource
+from h3run.model.weights.tensors import RandomTensors
+from h3run.parallel.group import FakeGroup
 from h3run.progress import silent
 from h3run.routing import merge
 from h3run.routing.layout import Layout
@@ -63,7 +63,7 @@ def full_size():
     configs = random_configs(full_size=True)
     on_a_gpu = Hardware(torch.device("cuda"), "bf16")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hardware, "products_for", lambda *_: [])
+        patch.setattr(Hardware, "matmuls_for", lambda *_: [])
         exact, compact = (full_size_footprint(it, on_a_gpu, load_profile("exact")) for it in (False, True))
     return configs, random_weights(configs)[0], exact, compact
 
@@ -106,13 +106,13 @@ def test_the_compact_text_encoder_stays_whole_on_48_gb_and_never_costs_a_block(f
 
 def test_eight_small_cards_stream_from_about_the_ram_of_one(full_size, monkeypatch):
     def ram_used(processes):
-        cards = Hardware(torch.device("cuda"), "bf16", Rehearsal(0, processes))
+        cards = Hardware(torch.device("cuda"), "bf16", FakeGroup(0, processes))
         footprint = full_size_footprint(False, cards, load_profile("exact"))
         placement = choose_placement(footprint, CLIP, Memory(22 * GIB, 128 * GIB), range(51))
         assert placement.from_ram and not placement.from_files
         return 128 * GIB - placement.spare(CLIP).ram
 
-    monkeypatch.setattr(Hardware, "products_for", lambda *_: [])
+    monkeypatch.setattr(Hardware, "matmuls_for", lambda *_: [])
     assert ram_used(8) < 1.3 * ram_used(1)
 
 
@@ -169,9 +169,9 @@ def test_a_share_of_a_step_fits_its_estimate_beside_the_text_encoder(loaded, mon
     transformer, blocks, group = (
         loaded[0].transformer.module,
         list(loaded[0].transformer.blocks),
-        Rehearsal(0, processes),
+        FakeGroup(0, processes),
     )
-    monkeypatch.setattr(Hardware, "products_for", lambda *_: [])
+    monkeypatch.setattr(Hardware, "matmuls_for", lambda *_: [])
     footprint = full_size_footprint(False, Hardware(torch.device("cuda"), "bf16", group), load_profile("exact"))
     placements = [choose_placement(footprint, CLIP, Memory(gib * GIB, 60 * GIB), range(51)) for gib in (77, 44)]
     assert [placement.keeps_vocabulary for placement in placements] == [True, False]

@@ -20,11 +20,11 @@ from support import (
 )
 
 import h3run
+from h3run.media.frames import read_frames
 from h3run.model import hardware
 from h3run.model.model import Model
 from h3run.model.vaes import Vaes
-from h3run.record.frames import read_frames
-from h3run.record.naming import timeline_names, video_paths
+from h3run.outputs.naming import timeline_names, video_paths
 from h3run.runner import chain
 from h3run.schedule.grid import pass_seed
 

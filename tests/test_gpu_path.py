@@ -30,11 +30,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import h3run
 from benchmarks import layouts
 from h3run import internals
-from h3run.group import Group, Rehearsal
-from h3run.model import checks, compiling, hardware, pinning, placement, projection
+from h3run.model import checks, compiling, hardware, projection
 from h3run.model.kernels import Kernels
+from h3run.model.memory import pinning, placement
 from h3run.model.profiles import load_profile
-from h3run.model.quantized import Format, Quantized, as_int8, rows_to_int8
+from h3run.model.weights.quantized import Format, Quantized, as_int8, rows_to_int8
+from h3run.parallel.group import FakeGroup, Group
 from h3run.resources import cache_folder
 from h3run.routing import kernels
 from h3run.routing.attention import Routes
@@ -111,15 +112,15 @@ def test_flash_attention_3s_own_interface_takes_our_arguments(monkeypatch, name)
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == (q.shape, torch.bfloat16, (50, 4), torch.float32)
 
 
-def test_torchs_own_checks_for_cuda_take_the_8_bit_products_operands():
+def test_torchs_own_checks_for_cuda_take_the_8_bit_matmuls_operands():
     with FakeTensorMode():
         x, weight = (torch.empty(rows, 5376 + 128, dtype=torch.bfloat16, device="cuda") for rows in (15_946, 21_504))
         rows, codes = projection.rows_to_fp8(x), projection.rows_to_fp8(weight)
-        out = internals.scaled_product(*rows, *codes, torch.bfloat16)
+        out = internals.scaled_matmul(*rows, *codes, torch.bfloat16)
         assert (out.shape, out.dtype) == ((15_946, 21_504), torch.bfloat16)
         with pytest.raises(RuntimeError, match="scal"):  # so it does look at the scales
-            internals.scaled_product(rows[0], rows[1].T, *codes, torch.bfloat16)
-        assert internals.integer_product(x.to(torch.int8), weight.to(torch.int8)).shape == out.shape
+            internals.scaled_matmul(rows[0], rows[1].T, *codes, torch.bfloat16)
+        assert internals.integer_matmul(x.to(torch.int8), weight.to(torch.int8)).shape == out.shape
 
 
 @pytest.mark.gpu
@@ -160,23 +161,23 @@ def test_fp8_attention_is_scaled_so_that_large_values_survive(fa3_stand_in):
 
 
 @pytest.mark.parametrize("device", FP8_DEVICES)
-def test_the_8_bit_product_is_near_the_exact_one(device):
+def test_the_8_bit_matmul_is_near_the_exact_one(device):
     draw = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(rows, 64, generator=draw) * torch.rand(rows, 1, generator=draw) for rows in (33, 48))
     x, weight = x.to(device, torch.bfloat16), weight.to(device, torch.bfloat16)
-    assert 0.01 < relative_error(projection.fp8_product(x, *projection.rows_to_fp8(weight)), x @ weight.T) < 0.06
+    assert 0.01 < relative_error(projection.fp8_matmul(x, *projection.rows_to_fp8(weight)), x @ weight.T) < 0.06
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_integer_product_is_exact_and_survives_an_outlier(device):
+def test_the_integer_matmul_is_exact_and_survives_an_outlier(device):
     draw = torch.Generator().manual_seed(0)
     a, b = (torch.randint(-127, 128, (rows, 512), generator=draw, dtype=torch.int8) for rows in (33, 48))
-    assert internals.integer_product(a.to(device), b.to(device)).cpu().equal(a.int() @ b.int().T)
+    assert internals.integer_matmul(a.to(device), b.to(device)).cpu().equal(a.int() @ b.int().T)
 
     x, weight = (torch.randn(rows, 512, generator=draw).to(device) for rows in (33, 48))
     x[:, 7] = 300  # unrotated, every other input rounds to 0 or 1
     rotated, unrotated = (
-        relative_error(projection.int8_product(x, it), x @ weight.T)
+        relative_error(projection.int8_matmul(x, it), x @ weight.T)
         for it in (as_int8(weight, torch.float32), Quantized(*rows_to_int8(weight)))
     )
     assert 0 < rotated < 0.015 and unrotated > 3 * rotated
@@ -199,7 +200,7 @@ def test_int8_weights_compile_and_keep_their_lora(tmp_path, runner, device, prof
     assert ours.notes.made.kernels["8-bit product"] == ("int8" if profile == "int8" else "off")
 
 
-def test_a_gpus_8_bit_product_gets_its_operands_as_cuda_needs_them(monkeypatch):
+def test_a_gpus_8_bit_matmul_gets_its_operands_as_cuda_needs_them(monkeypatch):
     def scaled_mm(a, b, scale_a, scale_b, out_dtype, use_fast_accum):
         assert a.is_contiguous() and b.T.is_contiguous() and scale_a.is_contiguous() and scale_b.is_contiguous()
         assert (scale_a.shape, scale_b.shape, scale_a.dtype) == ((len(a), 1), (1, b.shape[1]), torch.float32)
@@ -207,8 +208,8 @@ def test_a_gpus_8_bit_product_gets_its_operands_as_cuda_needs_them(monkeypatch):
 
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     x, weight = torch.randn(2, 48, 64, generator=torch.Generator().manual_seed(0))
-    product = internals.scaled_product(*projection.rows_to_fp8(x[:33]), *projection.rows_to_fp8(weight), torch.float32)
-    assert relative_error(product, x[:33] @ weight.T) < 0.06
+    matmul = internals.scaled_matmul(*projection.rows_to_fp8(x[:33]), *projection.rows_to_fp8(weight), torch.float32)
+    assert relative_error(matmul, x[:33] @ weight.T) < 0.06
 
 
 @needs_compiler
@@ -332,7 +333,7 @@ def test_each_card_gets_kernels_that_it_can_run(card, monkeypatch, capability, f
 
 
 @pytest.mark.parametrize(
-    ("capability", "profile", "stored", "products", "attention"),
+    ("capability", "profile", "stored", "matmuls", "attention"),
     [
         ((8, 6), "int8", None, ["int8"], ["sage"]),
         ((8, 9), "exact", None, [], []),
@@ -340,19 +341,19 @@ def test_each_card_gets_kernels_that_it_can_run(card, monkeypatch, capability, f
         ((9, 0), "fast", torch.int8, ["int8", "fp8"], ["fa3-fp8", "sage"]),
     ],
 )
-def test_the_order_of_the_8_bit_forms(card, monkeypatch, capability, profile, stored, products, attention):
+def test_the_order_of_the_8_bit_forms(card, monkeypatch, capability, profile, stored, matmuls, attention):
     card(capability, fa3=True)
     monkeypatch.setattr(kernels.metadata, "version", lambda _: "2.2.0")
     profile, formats = load_profile(profile), [Format(stored)] if stored else []
     given = hardware.choose_hardware("cuda", None, profile), profile, load_patch().rules, 128, formats
     forms = Kernels(*given)._forms
-    assert (forms["8-bit product"], forms["8-bit attention"]) == ([*products, "off"], [*attention, "off"])
+    assert (forms["8-bit product"], forms["8-bit attention"]) == ([*matmuls, "off"], [*attention, "off"])
     monkeypatch.setattr(kernels.metadata, "version", lambda _: "1.0.6")
     assert "sage" not in Kernels(*given)._forms["8-bit attention"]
 
 
 @pytest.mark.parametrize("profile", ["fp8", "int8"])
-def test_a_layer_that_asks_for_full_precision_gets_no_8_bit_product(tmp_path, profile):
+def test_a_layer_that_asks_for_full_precision_gets_no_8_bit_matmul(tmp_path, profile):
     def quantised(tensors):
         tensors = layouts.quantised(tensors, BLOCK_LAYERS, "float8_e4m3fn")
         mark = json.dumps({"format": "float8_e4m3fn", "full_precision_matrix_mult": True}).encode()
@@ -390,7 +391,7 @@ def test_a_compiled_block_never_computes_on_fp8_weights(tmp_path, monkeypatch, s
 
 def test_a_split_blocks_graph_has_the_scales_of_fp8_attention():
     graphs, layout = [], Layout(40, (6, 30), (8,) * 7, slots=7, rows_high=2, rows_wide=3, audio_steps=37)
-    routes = Routes(layout, load_patch().rules.reads, torch.device("cpu"), group=Rehearsal(0, 2))
+    routes = Routes(layout, load_patch().rules.reads, torch.device("cpu"), group=FakeGroup(0, 2))
     qkv = torch.randn(3, len(routes.group.share(layout.rows)), 4, 16, generator=torch.Generator().manual_seed(0))
     compiled = torch.compile(routes.attend, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     assert compiled(*qkv, "cpu-fp8").equal(routes.attend(*qkv, "cpu-fp8"))
@@ -433,7 +434,7 @@ def test_a_card_without_fp8_is_refused_and_each_process_takes_its_own(card, monk
     card((8, 0))
     with pytest.raises(h3run.InputError, match=r"needs FP8.*`profile` to exact"):
         hardware.choose_hardware("cuda", None, load_profile("fp8"))
-    assert hardware.choose_hardware("cuda", None, load_profile("fast")).products_for(load_profile("fast")) == ["int8"]
+    assert hardware.choose_hardware("cuda", None, load_profile("fast")).matmuls_for(load_profile("fast")) == ["int8"]
     monkeypatch.setenv("LOCAL_RANK", "1")
     chosen = hardware.choose_hardware("cuda", None, load_profile("exact"))
     assert (str(chosen.device), chosen.precision) == ("cuda:1", "bf16")

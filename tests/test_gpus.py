@@ -27,10 +27,10 @@ from support import (
 )
 
 from h3run.errors import GroupBroken, InputError
-from h3run.group import Group
-from h3run.model import links
 from h3run.model.hardware import Hardware
-from h3run.model.processes import is_gone
+from h3run.parallel import links
+from h3run.parallel.group import Group
+from h3run.parallel.processes import is_gone
 
 
 def under_torchrun(processes, scenario, folder):
@@ -114,7 +114,7 @@ def test_a_link_that_hangs_is_given_up(monkeypatch):
     monkeypatch.setattr(Group, "exchange", lambda *_: released.wait())
     monkeypatch.setattr(links, "_SECONDS_TO_ANSWER", 0.05)
     with pytest.raises(GroupBroken, match=r"did not answer.*NCCL_P2P_DISABLE=1"):
-        links.check_links(Hardware(torch.device("cpu"), "fp32", Group(0, 2)))
+        links.check_links(Group(0, 2), torch.device("cpu"))
     released.set()
 
 

@@ -23,10 +23,12 @@ from support import (
 
 import h3run
 from h3run.files import whole_file, write_whole
+from h3run.media import video
 from h3run.model.vaes import Vaes
-from h3run.record import outputs, provenance, video
-from h3run.record.outputs import RunFiles
-from h3run.record.workspace import Workspace
+from h3run.outputs.workspace import Workspace
+from h3run.record import provenance
+from h3run.record import run_files as outputs
+from h3run.record.run_files import RunFiles
 from h3run.runner import one_pass, store
 
 LONG = small(**segments((0, 3, "W"), (3, 7, "J")), steps=1)

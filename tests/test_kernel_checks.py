@@ -57,15 +57,15 @@ def test_a_faulty_merge_gives_way(runner, monkeypatch, faulty):
 
 
 @pytest.mark.parametrize("faulty", [raises, lambda x, weight, scale: x.new_zeros(len(x), len(weight))])
-def test_a_faulty_8_bit_product_gives_way_to_the_exact_one(runner, monkeypatch, faulty):
-    monkeypatch.setattr(checks, "fp8_product", faulty)
+def test_a_faulty_8_bit_matmul_gives_way_to_the_exact_one(runner, monkeypatch, faulty):
+    monkeypatch.setattr(checks, "fp8_matmul", faulty)
     monkeypatch.setenv("H3RUN_DISABLE", "cpu-fp8")
     latents, ran = latents_and_kernels(h3run.Runner(TINY, "cpu", profile="fp8"))
     assert ran["8-bit product"] == "off" and (latents == one_pass(runner, small()).video_latents).all()
 
 
 def test_fast_tries_int8_when_fp8_fails(monkeypatch):
-    monkeypatch.setattr(checks, "fp8_product", raises)
+    monkeypatch.setattr(checks, "fp8_matmul", raises)
     monkeypatch.setenv("H3RUN_DISABLE", "cpu-fp8")
     (latents, ran), (right, _) = (latents_and_kernels(h3run.Runner(TINY, "cpu", profile=it)) for it in ("fast", "int8"))
     assert ran["8-bit product"] == "int8" and (latents == right).all()

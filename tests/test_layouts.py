@@ -27,14 +27,14 @@ from benchmarks import layouts
 from h3run.files import file_sha256
 from h3run.loader.folder import Configs
 from h3run.loader.pin import load_pin
-from h3run.model import renaming
 from h3run.model.blueprint import Blueprint
-from h3run.model.comfy_quant import QuantizedShards
 from h3run.model.modulation import embed_times
-from h3run.model.quantized import Quantized
-from h3run.model.shards import Shards
-from h3run.model.tensors import RandomTensors
-from h3run.record.outputs import RunFiles
+from h3run.model.weights import renaming
+from h3run.model.weights.comfy_quant import QuantizedShards
+from h3run.model.weights.quantized import Quantized
+from h3run.model.weights.shards import Shards
+from h3run.model.weights.tensors import RandomTensors
+from h3run.record.run_files import RunFiles
 
 TOLERANCE = 3e-4
 CPU, TRANSFORMER = torch.device("cpu"), "diffusion_models/minimax_h3_fl2va_bf16.safetensors"

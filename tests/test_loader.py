@@ -12,9 +12,9 @@ from support import DEVICES, TINY, latents_hashes, small
 import h3run
 from h3run.loader import digests
 from h3run.loader.pin import load_pin
-from h3run.model import shards
-from h3run.model.shards import Shards
 from h3run.model.tokens import Tokenizer
+from h3run.model.weights import shards
+from h3run.model.weights.shards import Shards
 from h3run.routing.patch import load_patch
 
 QKV_A = "blocks.0.attn.qkv_proj.lora_A.default.weight"

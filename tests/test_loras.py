@@ -23,8 +23,8 @@ import h3run
 from benchmarks import layouts
 from h3run.loader.folder import Configs
 from h3run.model.blueprint import Blueprint
-from h3run.model.lora import Loras, LoraSource
-from h3run.model.shards import Shards
+from h3run.model.weights.lora import Loras, LoraSource
+from h3run.model.weights.shards import Shards
 
 CPU, OWN = torch.device("cpu"), TINY / "lora.safetensors"
 TRANSFORMER = Blueprint(Configs.of_diffusers(TINY)).transformer

@@ -4,9 +4,10 @@ import pytest
 import torch
 from support import ON_MINI, small, write_json
 
-from h3run.machine import bench, doctor, outlook
+from h3run.machine import bench, doctor
+from h3run.machine import capacity as capacity
 from h3run.model.hardware import Hardware
-from h3run.model.placement import Memory
+from h3run.model.memory.placement import Memory
 from h3run.model.profiles import load_profile
 from h3run.routing import kernels
 
@@ -55,7 +56,7 @@ def test_doctor_passes_for_mini(cli):
 
 def test_doctor_says_what_to_do_for_the_real_model(cli, monkeypatch):
     monkeypatch.setattr(doctor.shutil, "which", lambda _: None)
-    monkeypatch.setattr(outlook, "free_disk_bytes", lambda _: 10**12)
+    monkeypatch.setattr(capacity, "free_disk_bytes", lambda _: 10**12)
     result = cli("doctor", "--device", "cpu", "--json")
     failed = {name: detail for name, (status, detail) in findings(result).items() if status == "fail"}
     assert result.code == 1 and failed.keys() == {"driver", "GPU", "compiler", "weights"}
@@ -109,9 +110,9 @@ def test_bench_goes_on_past_a_method_that_fails(cli, monkeypatch):
     ],
 )
 def test_doctor_chooses_a_model_before_any_download(monkeypatch, gpu_gib, ram_gib, disk_gb, chosen):
-    monkeypatch.setattr(outlook, "free_disk_bytes", lambda _: disk_gb * 10**9)
+    monkeypatch.setattr(capacity, "free_disk_bytes", lambda _: disk_gb * 10**9)
     card, memory = Hardware(torch.device("cuda"), "bf16"), Memory(gpu_gib * 2**30, ram_gib * 2**30)
-    monkeypatch.setattr(Hardware, "products_for", lambda *_: [])
-    pinned, compact = (outlook.outlook(model, card, load_profile("exact"), memory) for model in (None, "compact"))
-    assert outlook.choice(pinned, compact)[1].startswith(chosen)
+    monkeypatch.setattr(Hardware, "matmuls_for", lambda *_: [])
+    pinned, compact = (capacity.capacity(model, card, load_profile("exact"), memory) for model in (None, "compact"))
+    assert capacity.choice(pinned, compact)[1].startswith(chosen)
     assert str(pinned).startswith("135.0 GB is still") and str(compact).startswith("42.5 GB is still")

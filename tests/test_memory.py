@@ -17,11 +17,12 @@ from test_layouts import comfyui
 
 import h3run
 from benchmarks import layouts
-from h3run.model import placement, ram, shards
 from h3run.model.hardware import Hardware
-from h3run.model.placement import GIB, Demand, Memory, Placement
-from h3run.model.streaming import BlockStack
-from h3run.record.outputs import Saving
+from h3run.model.memory import placement, ram
+from h3run.model.memory.placement import GIB, Demand, Memory, Placement
+from h3run.model.memory.streaming import BlockStack
+from h3run.model.weights import shards
+from h3run.record.run_files import Saving
 from h3run.runner import one_pass as passes
 from h3run.runner.job import prepare
 from h3run.runner.request import tokenize
@@ -43,7 +44,7 @@ def tight(monkeypatch):
         return Memory(card - model.transformer.device_bytes - model.vaes.device_bytes, 64 * GIB)
 
     monkeypatch.setattr(Hardware, "free_memory", free_memory)
-    monkeypatch.setattr("h3run.model.placement._SLACK_BYTES", 0)
+    monkeypatch.setattr("h3run.model.memory.placement._SLACK_BYTES", 0)
     return runner
 
 

@@ -47,7 +47,7 @@ def test_the_wheel_is_whole_away_from_the_checkout(tmp_path):
     assert {name.split("/")[0] for name in sizes if ".dist-info/" not in name} == {"h3run"}
     assert {
         "h3run/py.typed",
-        "h3run/experiment/templates/report.html",
+        "h3run/reports/templates/report.html",
         "h3run/configs/experiments/presets.toml",
     } <= set(sizes)
     assert sum(size for name, size in sizes.items() if name.startswith("h3run/mini/")) < 10**7

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from support import CASES, ON_TINY, ROOT, names_in, small, write_json
 
 import h3run
-from h3run.record.outputs import RunFiles
+from h3run.record.run_files import RunFiles
 from h3run.runner import one_pass
 
 QUICK, TALL = small(steps=1), small(steps=1, first_frame=str(CASES / "tall.png"))

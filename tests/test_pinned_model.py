@@ -20,7 +20,8 @@ from h3run.loader import download, pin
 from h3run.loader import hub as client
 from h3run.loader.folder import Configs
 from h3run.loader.hub import snapshot_folder
-from h3run.machine import doctor, outlook
+from h3run.machine import capacity as outlook
+from h3run.machine import doctor
 
 SHARD = "vae/diffusion_pytorch_model-00002-of-00002.safetensors"
 INDEX = "vae/diffusion_pytorch_model.safetensors.index.json"

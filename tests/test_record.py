@@ -9,9 +9,9 @@ from PIL import Image
 from support import CASES, ON_TINY, ROOT, TINY, segments, small, write_json
 
 import h3run
-from h3run.record import video as mp4
-from h3run.record.outputs import RunFiles
+from h3run.media import video as mp4
 from h3run.record.record import before_any_path, parse_record
+from h3run.record.run_files import RunFiles
 
 av = pytest.importorskip("av")
 STORED = ROOT / "tests/fixtures/format-1"

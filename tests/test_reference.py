@@ -11,11 +11,11 @@ from support import CASE_NAMES, CASES, DEVICES, TINY, one_pass, relative_error, 
 
 import h3run
 from h3run.loader.folder import Configs
+from h3run.media.frames import read_frames
 from h3run.model.modulation import timesteps
 from h3run.model.sequence import Branch, video_rows
 from h3run.model.vaes import encode_first_frame
 from h3run.progress import silent
-from h3run.record.frames import read_frames
 from h3run.runner.noise import initial_noise
 from h3run.runner.one_pass import load_for
 from h3run.runner.request import tokenize

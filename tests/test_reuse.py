@@ -11,7 +11,7 @@ from support import CASES, ON_TINY, TINY, names_in, segments, small, write_json
 import h3run
 from h3run.caches import CACHES, COMPILED, DIGESTS, PASSES, TENSORS, Cache
 from h3run.loader import digests
-from h3run.record.outputs import RunFiles
+from h3run.record.run_files import RunFiles
 
 pytestmark = pytest.mark.usefixtures("caching")
 

@@ -16,8 +16,8 @@ from support import EXAMPLES, ON_MINI, segments
 
 import h3run
 from benchmarks.serving import IMAGE, TOKEN, Server
-from h3run.model.processes import is_gone
-from h3run.record.frames import read_frames
+from h3run.media.frames import read_frames
+from h3run.parallel.processes import is_gone
 
 pytestmark = pytest.mark.xdist_group("server")
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")

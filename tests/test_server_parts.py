@@ -26,8 +26,8 @@ from h3run.progress import silent
 from h3run.runner.store import PassStore
 from h3run.server import app, disk, worker
 from h3run.server.guard import Guard
+from h3run.server.model_info import ModelInfo
 from h3run.server.queue import Queue, QueueFull
-from h3run.server.served import Served
 from h3run.server.supervisor import Supervisor
 
 TOKEN = "a-token"
@@ -43,7 +43,7 @@ def queue(tmp_path, monkeypatch):
 
 
 def client_of(queue, options=OPTIONS, allowed=()):
-    guarded = Guard(app.create_app(queue, Served.of(options), lambda: True), TOKEN, "127.0.0.1", allowed)
+    guarded = Guard(app.create_app(queue, ModelInfo.of(options), lambda: True), TOKEN, "127.0.0.1", allowed)
     return TestClient(guarded, "http://127.0.0.1:8000", headers={"Authorization": f"Bearer {TOKEN}"})
 
 
@@ -247,7 +247,7 @@ def test_a_models_ids_cover_its_loras_patch_and_shifts_and_not_its_precision():
     lora = str(TINY / "lora.safetensors")
     changes = [{"checkpoint": "none"}, {"loras": [lora]}, {"loras": [f"{lora}:0.5"]}, {"patch": "unrouted"}]
     changes += [{"video_shift": 2.0}, {"audio_shift": 2.0}, {}, {"precision": "bf16"}]
-    served = [Served.of(OPTIONS | change) for change in changes]
+    served = [ModelInfo.of(OPTIONS | change) for change in changes]
     for ids in ([it.files_id() for it in served], [it.hash_id(h3run.Runner(**it.options).build) for it in served]):
         assert len(set(ids)) == len(changes) - 1 and ids[-1] == ids[-2]
 
@@ -295,7 +295,7 @@ def test_an_evaluation_under_way_does_not_bring_a_deleted_video_back(queue, clie
         queue.delete(job)
         return verdicts
 
-    job, module = create(client), importlib.import_module("h3run.experiment.evaluate")
+    job, module = create(client), importlib.import_module("h3run.verdicts.evaluate")
     with working(queue):
         wait_for(queue, job)
     original = module.evaluate
@@ -305,7 +305,7 @@ def test_an_evaluation_under_way_does_not_bring_a_deleted_video_back(queue, clie
 
 @pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
 def test_every_route_but_health_needs_the_token(queue, client):
-    paths = app.create_app(queue, Served.of(OPTIONS), lambda: True).openapi()["paths"]
+    paths = app.create_app(queue, ModelInfo.of(OPTIONS), lambda: True).openapi()["paths"]
     assert {"/v1/plan", "/v1/models", "/v1/studio", "/v1/videos/{video}/sketch"} < paths.keys()
     for path, methods in paths.items():
         for method, token in itertools.product(methods, ("", "Bearer wrong")):

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from h3run.model.hardware import Hardware
-from h3run.model.streaming import BlockStack
+from h3run.model.memory.streaming import BlockStack
 from h3run.progress import silent
 
 BLOCKS = 7

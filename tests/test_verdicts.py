@@ -8,11 +8,11 @@ from scenes import Scene, write_video
 from support import ROOT, segments
 
 import h3run
-from h3run.experiment.criteria import Criteria
-from h3run.experiment.judge import asked_of, judge
-from h3run.experiment.measure import measure
-from h3run.record.frames import read_frames
+from h3run.media.frames import read_frames
 from h3run.schedule.keys import PRESETS
+from h3run.verdicts.criteria import Criteria
+from h3run.verdicts.judge import asked_of, judge
+from h3run.verdicts.measure import measure
 
 FRAMES = 28
 ACTIONS = [*(keys.replace("+", "") for keys in PRESETS.values()), "WJ", "WD", "SL"]

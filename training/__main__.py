@@ -10,13 +10,13 @@ import torch
 from diffusers import AutoencoderKLMiniMaxH3Audio, MiniMaxH3Scheduler
 from safetensors.torch import save_file
 
-from h3run.loader.layouts import CARD_FILE
 from h3run.loader.loras import LORA_FILE
+from h3run.loader.model_files import CARD_FILE
 from h3run.loader.weights import locate
 from h3run.model.blueprint import Blueprint
 from h3run.model.hardware import Hardware
-from h3run.model.sources import open_sources
 from h3run.model.text_encoder import TextEncoder
+from h3run.model.weights.sources import open_sources
 from training import world
 from training.autoencoder import Codec, build_vae
 from training.examples import Examples

@@ -11,10 +11,10 @@ from diffusers import MiniMaxH3Transformer3DModel
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from h3run.model.lora import lora_layers, tensor_names
 from h3run.model.modulation import block_table, embed_times, timesteps
 from h3run.model.sequence import Branch, Latents
 from h3run.model.transformer import TableLookup
+from h3run.model.weights.lora import lora_layers, tensor_names
 from h3run.routing.kernels import MASKED
 from h3run.routing.patch import load_patch
 from h3run.routing.processor import apply_patch

@@ -9,8 +9,8 @@ from h3run.cli.output import say, show
 from h3run.cli.progress import ProgressLines
 from h3run.errors import InputError
 from h3run.loader.folder import is_fl2va
-from h3run.loader.layouts import COMPACT
 from h3run.loader.lora_choices import TURBO
+from h3run.loader.model_files import COMPACT
 
 
 def download(

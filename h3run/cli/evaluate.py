@@ -15,7 +15,7 @@ from h3run.schedule.grid import FPS
 from h3run.schedule.reading import load_timeline
 
 if TYPE_CHECKING:
-    from h3run.experiment.evaluate import Evaluation
+    from h3run.verdicts.evaluate import Evaluation
 
 
 def evaluate(
@@ -27,9 +27,9 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Judge by the camera's motion whether videos followed their timelines. Exits 0 whatever the verdicts."""
-    from h3run.experiment.criteria import Criteria
-    from h3run.experiment.evaluate import evaluate_with_plan, in_percent
-    from h3run.experiment.pages import check_page_path
+    from h3run.reports.pages import check_page_path
+    from h3run.verdicts.criteria import Criteria
+    from h3run.verdicts.evaluate import evaluate_with_plan, in_percent
 
     is_asked = timeline or actions.preset or actions.actions
     if actions.duration is not None and not is_asked:
@@ -61,7 +61,7 @@ def evaluate(
         rows = ((video, it.verdict, in_percent(it.judged), _why(it)) for video, it, _ in judged)
         show(*table([("video", "verdict", "judged", "why"), *rows]))
     if report and judged:
-        from h3run.experiment.report import Judged, write_verdicts
+        from h3run.reports.report import Judged, write_verdicts
 
         write_verdicts(report, [Judged(*it) for it in judged])
         say(f"wrote {report}")
@@ -69,7 +69,7 @@ def evaluate(
 
 
 def _in_full(result: "Evaluation") -> list[str]:
-    from h3run.experiment.evaluate import in_percent
+    from h3run.verdicts.evaluate import in_percent
 
     rows = [
         (

@@ -13,7 +13,7 @@ from h3run.cli.output import in_flags, say, show, show_json, table
 from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, summarize
 from h3run.errors import H3RunError
-from h3run.model.processes import Processes
+from h3run.parallel.processes import Processes
 from h3run.resources import shipped
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def experiment(
         say(*map(in_flags, design.notes()))
 
     from h3run.experiment.conduct import REPORT, Experiment
+    from h3run.reports.report import write_report
 
     with showing_progress() as progress:
         runner_options["progress"] = progress
@@ -71,7 +72,7 @@ def experiment(
             return
         results = planned.conclude(runs, progress)
 
-    report = planned.folder / REPORT
+    write_report(report := planned.folder / REPORT, results, design)
     if as_json:
         show_json({"report": report, **results.model_dump(mode="json")})
     else:

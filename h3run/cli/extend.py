@@ -13,7 +13,7 @@ from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, show_runs, summarize
 from h3run.loader.card import read_card
 from h3run.loader.lora_choices import has_turbo, parse_loras
-from h3run.model.processes import Processes
+from h3run.parallel.processes import Processes
 from h3run.schedule.grid import FPS
 
 
@@ -39,9 +39,9 @@ def extend(
 ) -> None:
     """Continue, retake or branch a video from any frame. What you leave open comes from its record."""
     take_place(gpus)
-    from h3run.experiment.pages import check_page_path
-    from h3run.experiment.takes import takes_page_of, write_takes_page
-    from h3run.record.naming import take_paths
+    from h3run.outputs.naming import take_paths
+    from h3run.reports.pages import check_page_path
+    from h3run.reports.takes import takes_page_of, write_takes_page
     from h3run.runner.take import cut_video, model_settings, prepare_take
 
     listed_seeds, cut = options.listed_seeds(seed, seeds), cut_video(video, at)

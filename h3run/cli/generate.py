@@ -16,13 +16,13 @@ from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, show_runs, summarize
 from h3run.errors import InputError
 from h3run.loader.card import read_card
-from h3run.model.processes import Processes
+from h3run.parallel.processes import Processes
 from h3run.schedule.reading import is_manifest, load_timeline
 from h3run.schedule.timeline import Defaults
 
 if TYPE_CHECKING:
-    from h3run.runner.clips import Clip
     from h3run.runner.job import Job
+    from h3run.runner.timelines import Clip
 
 
 def generate(
@@ -46,10 +46,10 @@ def generate(
 ) -> None:
     """Make videos, each with its record beside it. Given again, it goes on from what is finished."""
     take_place(gpus)
-    from h3run.record.naming import video_paths
-    from h3run.record.outputs import RunFiles
-    from h3run.runner.clips import CHECKED_IN_FULL, read_clips
+    from h3run.outputs.naming import video_paths
+    from h3run.record.run_files import RunFiles
     from h3run.runner.job import image_paths
+    from h3run.runner.timelines import CHECKED_IN_FULL, read_clips
 
     card, share = read_card(model.model, model.loras or ()), options.parse_shard(shard)
     listed_seeds = options.listed_seeds(seed, seeds)
@@ -87,7 +87,7 @@ def generate(
 
 
 def _tell_of_other_lines(folder: Path, names: set[str]) -> None:
-    from h3run.record.manifest import is_of_another_line
+    from h3run.outputs.manifest import is_of_another_line
 
     if others := sorted(video.name for video in folder.glob("*.mp4") if is_of_another_line(video, names)):
         say(

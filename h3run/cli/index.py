@@ -23,7 +23,7 @@ def index(
     as_json: options.Json = False,
 ) -> None:
     """Write metadata.jsonl, with the keys of every frame, so that the folder opens as a dataset."""
-    from h3run.record.index import index as write_index
+    from h3run.outputs.index import index as write_index
 
     with showing_progress() as progress:
         written = write_index(folder, overwrite, progress, manifests or ())

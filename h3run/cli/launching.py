@@ -19,7 +19,7 @@ from h3run.cli.output import in_flags, say
 from h3run.cli.stopping import say_stopped
 from h3run.errors import InputError, RunError
 from h3run.files import scratch_folder
-from h3run.model.processes import GROUP_SIZE, HAS_SPEAKER, MEETING_FOLDER, Processes, is_gone
+from h3run.parallel.processes import GROUP_SIZE, HAS_SPEAKER, MEETING_FOLDER, Processes, is_gone
 from h3run.progress import log
 
 _BROKEN = 75  # the exit code of a process whose group can no longer work
@@ -49,7 +49,7 @@ def take_place(gpus: int | None) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):  # it has no file to tidy
             signal.signal(number, signal.SIG_DFL)
         log.setLevel(logging.ERROR)
-        from h3run.runner.together import follow
+        from h3run.runner.distributed import follow
 
         follow()
         _dismissed.set()

@@ -9,7 +9,7 @@ from h3run.cli import options
 from h3run.cli.output import say, show, show_json, table
 from h3run.errors import InputError
 from h3run.loader.card import read_card
-from h3run.routing.patch import DEFAULT_PATCH, Group, Patch, load_patch
+from h3run.routing.patch import DEFAULT_PATCH, Patch, RowGroup, load_patch
 from h3run.schedule import explain, grid, planner
 from h3run.schedule.plan import Plan
 from h3run.schedule.reading import errors_in_timeline, load_timeline
@@ -111,7 +111,11 @@ def _routes(planned: Plan, patch: Patch, chosen: str) -> list[dict[str, object]]
         raise InputError(f"--route-slots: a pass has slots 0 to {planned.slots_in_pass - 1}, so no slot {max(slots)}")
     if not planned.clauses:
         return []
-    groups = [Group("static"), *(Group("clause", slot) for slot in slots), *(Group("video", slot) for slot in slots)]
+    groups = [
+        RowGroup("static"),
+        *(RowGroup("clause", slot) for slot in slots),
+        *(RowGroup("video", slot) for slot in slots),
+    ]
     return [
         {
             "reader": reader.kind,

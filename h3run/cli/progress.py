@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from h3run.cli.output import say
 from h3run.cli.stopping import STOPPING
-from h3run.model.processes import Processes
+from h3run.parallel.processes import Processes
 from h3run.progress import Progress, cancellable
 
 _SECONDS_BETWEEN_LINES = 10

@@ -36,7 +36,7 @@ def replay(
 ) -> None:
     """Make a video again from its record, and say whether the latents came out the same."""
     take_place(gpus or _as_recorded(video, device))
-    from h3run.record.outputs import Saving
+    from h3run.record.run_files import Saving
     from h3run.runner.replay import replay as make_again
 
     with showing_progress() as progress:
@@ -65,7 +65,7 @@ def replay(
 
 def _as_recorded(video: Path, device: str | None) -> int:
     """As many processes as made it, if this machine has the cards for them."""
-    from h3run.record.outputs import RunFiles
+    from h3run.record.run_files import RunFiles
 
     build = RunFiles(video).read_record().build
     if build.processes == 1 or "cpu" in (device, build.device):

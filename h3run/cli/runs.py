@@ -13,7 +13,7 @@ from h3run.cli.stopping import STOPPING
 from h3run.errors import H3RunError
 
 if TYPE_CHECKING:
-    from h3run.record.outputs import Saving
+    from h3run.record.run_files import Saving
     from h3run.runner.batch import Task
     from h3run.runner.destination import Run
 
@@ -56,7 +56,7 @@ def _finish(run: "Run", overlay: bool) -> "Run":
     if run.error:
         run = replace(run, error=in_flags(run.error))
     elif overlay and run.is_finished:
-        from h3run.experiment.overlay import ensure_overlay
+        from h3run.reports.overlay import ensure_overlay
 
         try:
             say(f"overlay: {ensure_overlay(run.video)}")

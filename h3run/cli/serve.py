@@ -18,7 +18,7 @@ from h3run.cli.launching import take_place
 from h3run.cli.output import SayHandler, say
 from h3run.cli.progress import ProgressLines
 from h3run.cli.stopping import STOPPING
-from h3run.model.processes import is_gone
+from h3run.parallel.processes import is_gone
 from h3run.progress import cancellable, log
 
 _WORKERS_NICENESS = 5  # so that the page answers on a machine with few cores
@@ -46,9 +46,9 @@ def serve(
     """Keep the model loaded, behind a queue, an HTTP API and a studio in the browser."""
     from h3run.server import app
     from h3run.server.guard import is_loopback
-    from h3run.server.served import Served
+    from h3run.server.model_info import ModelInfo
 
-    out, served = out.expanduser().absolute(), Served.of(model.given())
+    out, info = out.expanduser().absolute(), ModelInfo.of(model.given())
     given_token = os.environ.get("H3RUN_TOKEN", "").strip()
     token = given_token or secrets.token_urlsafe(24)
     worker = [sys.executable, "-m", "h3run", "work", str(out), json.dumps(model.given()), str(os.getpid())]
@@ -56,7 +56,7 @@ def serve(
     def announce(bound_port: int) -> None:
         name = "127.0.0.1" if host in ("0.0.0.0", "::", "") else f"[{host}]" if ":" in host else host
         studio = "The studio, which asks for H3RUN_TOKEN" if given_token else "The studio"
-        say(*filter(None, [served.notice]), f"Videos go to {out}. {studio}:")
+        say(*filter(None, [info.notice]), f"Videos go to {out}. {studio}:")
         print(f"http://{name}:{bound_port}/" + ("" if given_token else f"#token={token}"), flush=True)
         if not is_loopback(host):
             say(
@@ -65,7 +65,7 @@ def serve(
 
     log.handlers = [_BestEffortLog()]
     worker += [] if gpus is None else [f"--gpus={gpus}"]
-    raise typer.Exit(app.serve(out, served, worker, (host, port), allow_host or (), token, announce))
+    raise typer.Exit(app.serve(out, info, worker, (host, port), allow_host or (), token, announce))
 
 
 def work(out: Path, runner_options: str, server: int, gpus: options.Gpus = None) -> None:

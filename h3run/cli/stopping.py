@@ -10,7 +10,7 @@ from types import FrameType
 
 from h3run.cli.output import say
 from h3run.errors import Cancelled
-from h3run.model.processes import HAS_SPEAKER
+from h3run.parallel.processes import HAS_SPEAKER
 
 STOPPING = Event()
 """A library may swallow the exception that a signal raises, or turn it into another. This still tells."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from h3run.record.frames import read_frames
+from h3run.media.frames import read_frames
 from h3run.schedule.plan import Plan
 
 

@@ -11,20 +11,19 @@ from h3run.errors import H3RunError, InputError
 from h3run.experiment.compare import compare
 from h3run.experiment.definition import Arm, Setting
 from h3run.experiment.design import Design
-from h3run.experiment.evaluate import evaluate
-from h3run.experiment.report import write_report
 from h3run.experiment.results import ArmResult, Results, RunResult
 from h3run.files import json_sha256, write_whole
 from h3run.loader.card import is_full_size
-from h3run.loader.layouts import COMPACT
 from h3run.loader.lora_choices import has_turbo
+from h3run.loader.model_files import COMPACT
 from h3run.progress import Progress
-from h3run.record.outputs import RunFiles, Saving
 from h3run.record.record import before_any_path
+from h3run.record.run_files import RunFiles, Saving
 from h3run.runner.batch import Task
 from h3run.runner.destination import Run
 from h3run.runner.runner import Runner
 from h3run.schedule.first_frame import pixels_sha256
+from h3run.verdicts.evaluate import evaluate
 
 REPORT, RESULTS, DEFINITION = "report.html", "results.json", "experiment.json"
 
@@ -83,7 +82,7 @@ class Experiment:
         return [task for _, task in self._tasks()]
 
     def conclude(self, runs: Sequence[Run], progress: Progress) -> Results:
-        """Judge every run, and write the results and the report."""
+        """Judge every run, and write the results."""
         design, by_video, arms = self._design, {run.video: run for run in runs}, []
         for done, arm in enumerate(self._arms):
             progress("judge", done, len(self._arms))
@@ -92,19 +91,17 @@ class Experiment:
         progress("judge", len(self._arms), len(self._arms))
 
         first = self._arms[0].name
-        scenes, build = {scene: design.jobs[first, scene] for scene in design.scenes}, self._runners[first].build
+        build = self._runners[first].build
         found = Results(
             name=design.name,
             sha256=self.sha256,
             definition=design.definition.model_copy(update={"arms": self._arms}),
-            prompt=scenes[design.scenes[0]].prompt,
+            prompt=design.jobs[first, design.scenes[0]].prompt,
             model_notice=build.model_notice,
             pinned=build.pinned,
             arms=arms,
         )
         write_whole(self.folder / RESULTS, found.model_dump_json(indent=1))
-        plans = {arm: design.judged_by(arm, design.scenes[0]).plan for arm in self._runners}
-        write_report(self.folder / REPORT, found, plans, scenes)
         return found
 
     def _tasks(self) -> list[tuple[str, Task]]:

@@ -8,13 +8,13 @@ from pydantic import Field, model_validator
 
 from h3run.documents import Document, errors_in, parse_toml, read_text, validate
 from h3run.errors import InputError
-from h3run.experiment.criteria import Criteria
-from h3run.loader.layouts import COMPACT, MINI
 from h3run.loader.lora_choices import LoraChoice, parse_loras
+from h3run.loader.model_files import COMPACT, MINI
 from h3run.model.profiles import DEFAULT_PROFILE
 from h3run.resources import shipped_or_own
 from h3run.routing.patch import DEFAULT_PATCH
 from h3run.schedule.timeline import LEVELS, Guidance, Prompt, Seed, Side, Steps
+from h3run.verdicts.criteria import Criteria
 
 _ACTION_FIELDS = {*LEVELS, "unit", "fps", "gaps", "pooling", "num_frames", "duration"}
 _THINGS = ("actions", "prompt", "first_frame", "steps", "cfg_scale", "model", "checkpoint", "loras", "patch", "profile")

@@ -8,10 +8,10 @@ from pydantic import BaseModel, computed_field
 
 from h3run.experiment.compare import Difference
 from h3run.experiment.definition import Arm, Definition
-from h3run.experiment.evaluate import Evaluation
-from h3run.experiment.findings import Verdict, in_numbers, in_words
-from h3run.experiment.judge import Motion, Stretch
 from h3run.schedule.keys import MOTIONS, PANS, TILTS, keys_by_clause
+from h3run.verdicts.evaluate import Evaluation
+from h3run.verdicts.findings import Verdict, in_numbers, in_words
+from h3run.verdicts.judge import Motion, Stretch
 
 Outcome = Literal[Verdict, "run failed"]
 

@@ -8,7 +8,7 @@ from h3run.files import file_sha256
 from h3run.loader import hub
 from h3run.loader.download import WHOLE_DOWNLOAD_BYTES, compact_files, config_files, download, layout_listing
 from h3run.loader.folder import FL2VA, needed_files
-from h3run.loader.layouts import COMPACT, MINI, ModelFiles, in_diffusers_layout, in_fl2va_layout, of_single_files
+from h3run.loader.model_files import COMPACT, MINI, ModelFiles, in_diffusers_layout, in_fl2va_layout, of_single_files
 from h3run.loader.pin import load_pin
 from h3run.progress import silent
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from h3run.loader.layouts import COMPACT, Card, find_model
 from h3run.loader.lora_choices import LoraChoice, has_turbo
+from h3run.loader.model_files import COMPACT, Card, find_model
 from h3run.loader.pin import load_pin
 
 _COMFYUI_NOTICE = "These are ComfyUI's weights, which only approximate the pinned model."

@@ -11,7 +11,7 @@ from h3run.files import file_sha256
 from h3run.loader import hub
 from h3run.loader.digests import sha256_of_files
 from h3run.loader.folder import FL2VA, is_config, is_fl2va, is_index, needed_files
-from h3run.loader.layouts import COMPACT
+from h3run.loader.model_files import COMPACT
 from h3run.loader.pin import HashedFile, Repository, load_pin
 from h3run.progress import Progress
 from h3run.resources import free_disk_bytes

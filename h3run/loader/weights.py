@@ -11,9 +11,9 @@ from h3run.loader import hub
 from h3run.loader.cached import cached_compact, cached_pinned, mismatch, pinned_configs
 from h3run.loader.digests import sha256_of_files
 from h3run.loader.folder import FL2VA, Configs
-from h3run.loader.layouts import COMPACT, MINI, ModelFiles, find_model
 from h3run.loader.lora_choices import TURBO, LoraChoice, parse_loras
 from h3run.loader.loras import NO_LORA, LoraFile, checkpoint_file, further_lora
+from h3run.loader.model_files import COMPACT, MINI, ModelFiles, find_model
 from h3run.loader.pin import load_pin
 from h3run.progress import Progress
 

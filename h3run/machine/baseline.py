@@ -10,14 +10,14 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from h3run import internals
-from h3run.model.lora import Loras
 from h3run.model.model import Description
 from h3run.model.modulation import AUDIO_TIME, FIRST_FRAME_TIME, VIDEO_TIME, timesteps
 from h3run.model.sequence import Latents, audio_rows, video_rows
-from h3run.model.tensors import Filler
 from h3run.model.text_encoder import TextEncoder
 from h3run.model.tokens import Tokenizer, Tokens, clause_input
 from h3run.model.vaes import encode_first_frame
+from h3run.model.weights.lora import Loras
+from h3run.model.weights.tensors import Filler
 from h3run.progress import silent
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -18,24 +18,25 @@ from torch import Tensor
 from h3run.caches import TENSORS
 from h3run.errors import InputError
 from h3run.files import scratch_folder
-from h3run.group import ALONE, Rehearsal
 from h3run.loader.card import read_card
 from h3run.loader.folder import Configs
-from h3run.loader.layouts import MINI
 from h3run.loader.lora_choices import TURBO
+from h3run.loader.model_files import MINI
 from h3run.machine.baseline import Baseline
 from h3run.machine.measurements import Benchmark, Measurement, Share
 from h3run.machine.random_model import random_configs, random_weights
 from h3run.model.hardware import Hardware, choose_hardware
+from h3run.model.memory.placement import GIB
 from h3run.model.model import Description, Model
-from h3run.model.placement import GIB
 from h3run.model.profiles import DEFAULT_PROFILE, Profile, load_profile
 from h3run.model.sequence import video_rows
 from h3run.model.tensor_cache import TensorCache
 from h3run.model.vaes import encode_first_frame
+from h3run.parallel.group import ALONE, FakeGroup
 from h3run.progress import Progress, silent
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
+from h3run.runner.distributed import distributed
 from h3run.runner.failures import explain_failure
 from h3run.runner.job import prepare
 from h3run.runner.noise import initial_noise
@@ -43,7 +44,6 @@ from h3run.runner.one_pass import Pass, branch_of, make_pass
 from h3run.runner.request import PassRequest, request_of, tokenize
 from h3run.runner.sampling import guided, sigmas_of, velocity_of
 from h3run.runner.stopwatch import Stopwatch
-from h3run.runner.together import together
 from h3run.schedule import grid
 from h3run.schedule.keys import format_keys, keys_by_clause
 
@@ -189,7 +189,7 @@ class _Bench:
         try:
             return self._timed(model, profile)
         finally:
-            together(Model.unload, model)
+            distributed(Model.unload, model)
 
     def _timed(self, model: Model, profile: Profile) -> Measurement:
         ticks: dict[str, list[float]] = defaultdict(list)
@@ -202,7 +202,7 @@ class _Bench:
             self._progress(f"{profile.name}: {stage}", done, total)
 
         def make(request: PassRequest) -> Pass:
-            return together(make_pass, model, request=request, progress=tick)
+            return distributed(make_pass, model, request=request, progress=tick)
 
         first = make(self._warm_up).notes
         checking = ticks["check kernels"][-1] - ticks["check kernels"][0]
@@ -227,7 +227,7 @@ class _Bench:
 
     def _share(self, model: Model, processes: int) -> Share:
         """The first process's, which is a largest."""
-        group, request, watch, steps = Rehearsal(0, processes), self.request, Stopwatch(model.hardware), []
+        group, request, watch, steps = FakeGroup(0, processes), self.request, Stopwatch(model.hardware), []
         with model.hardware.running():
             texts = model.embedder.embed(self.tokens, (), silent)
             first_frame = encode_first_frame(model.vaes.video, request.image)
@@ -268,7 +268,7 @@ class _Bench:
 
 
 def step_flop(config: Any, layout: Layout) -> int:
-    """The blocks' products and their dense attention."""
+    """The blocks' matmuls and their dense attention."""
     inner = config.num_attention_heads * config.attention_head_dim
     matrices = config.hidden_size * (4 * inner + 3 * config.ffn_dim)
     return config.num_layers * (2 * layout.rows * matrices + 4 * layout.dense_rows**2 * inner)

@@ -18,18 +18,18 @@ from PIL import Image
 from h3run.errors import H3RunError, RunError
 from h3run.files import scratch_folder
 from h3run.loader.card import is_full_size
-from h3run.loader.layouts import COMPACT, MINI
+from h3run.loader.model_files import COMPACT, MINI
 from h3run.loader.pin import load_pin
 from h3run.loader.weights import locate
-from h3run.machine.outlook import DEFAULT_CLIP, Outlook, choice, outlook, place_a_clip
-from h3run.model.checks import check_attention, check_product
+from h3run.machine.capacity import DEFAULT_CLIP, Capacity, capacity, choice, place_a_clip
+from h3run.model.checks import check_attention, check_matmul
 from h3run.model.compiling import COMPILED
 from h3run.model.driver import check_driver
 from h3run.model.hardware import choose_hardware
 from h3run.model.kernels import OFF, Kernels
-from h3run.model.placement import GIB
+from h3run.model.memory.placement import GIB
+from h3run.model.memory.ram import free_ram_bytes
 from h3run.model.profiles import load_profile
-from h3run.model.ram import free_ram_bytes
 from h3run.progress import Progress
 from h3run.resources import cache_folder, free_disk_bytes
 from h3run.routing.kernels import can_run_fa3, has_fa3
@@ -77,7 +77,7 @@ class Doctor:
         if self._hardware.idle_cards:
             checks["several cards"] = self._several_cards
         if self._model in (None, COMPACT):
-            checks |= {"pinned model": lambda: self._outlook(None), "compact model": lambda: self._outlook(COMPACT)}
+            checks |= {"pinned model": lambda: self._capacity(None), "compact model": lambda: self._capacity(COMPACT)}
             checks["choice"] = self._choice
         for name, check in checks.items():
             try:
@@ -104,7 +104,7 @@ class Doctor:
 
     def _disk(self) -> Finding:
         folder = cache_folder()
-        if self._model in (None, COMPACT) and not (asked := self._outlooks[self._model]).fits_the_disk:
+        if self._model in (None, COMPACT) and not (asked := self._capacities[self._model]).fits_the_disk:
             return "fail", f"{asked.disk}. Free some space, or set HF_HOME to a larger disk"
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -135,7 +135,7 @@ class Doctor:
         layout, heads, width = (DEFAULT_CLIP, 56, 5376) if hardware.is_cuda else (_SMALL_CLIP, 4, 128)
         kernels = Kernels(hardware, self._profile, rules, _HEAD_DIM)
         with hardware.running():
-            check_product(kernels, hardware, width, width)
+            check_matmul(kernels, hardware, width, width)
             check_attention(kernels, hardware, layout, rules, heads, _HEAD_DIM)
         if kernels.given_up:
             return "warn", ". ".join(kernels.given_up)
@@ -159,14 +159,12 @@ class Doctor:
         if self._needs_gpu and not self._hardware.is_cuda:
             return "warn", "not worked out, with no GPU to place the model on"
         if self._model in (None, COMPACT):
-            placement = self._outlooks[self._model].placement
+            placement = self._capacities[self._model].placement
         else:
             runner = Runner(
                 self._model, str(self._hardware.device), checkpoint=self._checkpoint, profile=self._profile.name
             )
-            placement = place_a_clip(
-                runner.model.footprints[runner.model.kernels.product], self._hardware.free_memory()
-            )
+            placement = place_a_clip(runner.model.footprints[runner.model.kernels.matmul], self._hardware.free_memory())
         if isinstance(placement, str):
             return "fail", placement
         detail = f"{placement}, for 832×480 and 124 frames"
@@ -177,15 +175,15 @@ class Doctor:
         )
 
     @cached_property
-    def _outlooks(self) -> dict[str | None, Outlook]:
+    def _capacities(self) -> dict[str | None, Capacity]:
         memory = self._hardware.free_memory() if self._hardware.is_cuda else None
-        return {model: outlook(model, self._hardware, self._profile, memory) for model in (None, COMPACT)}
+        return {model: capacity(model, self._hardware, self._profile, memory) for model in (None, COMPACT)}
 
-    def _outlook(self, model: str | None) -> Finding:
-        return "ok" if self._outlooks[model].will_run else "warn", str(self._outlooks[model])
+    def _capacity(self, model: str | None) -> Finding:
+        return "ok" if self._capacities[model].will_run else "warn", str(self._capacities[model])
 
     def _choice(self) -> Finding:
-        return choice(*self._outlooks.values())
+        return choice(*self._capacities.values())
 
     def _tiny_run(self) -> Finding:
         runner = Runner(MINI, str(self._hardware.device), profile=self._profile.name)

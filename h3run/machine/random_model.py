@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 
 from h3run.loader.folder import Configs
-from h3run.loader.layouts import MINI
+from h3run.loader.model_files import MINI
 from h3run.loader.pin import load_pin
-from h3run.model import pruned
 from h3run.model.blueprint import VOCABULARY, Blueprint
-from h3run.model.lora import LoraSource, lora_layers, tensor_names
 from h3run.model.projection import STOCK_LAYERS
-from h3run.model.quantized import NVFP4, Format, group_for
-from h3run.model.tensors import RandomTensors, Shapes, TensorSource
+from h3run.model.weights import pruned
+from h3run.model.weights.lora import LoraSource, lora_layers, tensor_names
+from h3run.model.weights.quantized import NVFP4, Format, group_for
+from h3run.model.weights.tensors import RandomTensors, Shapes, TensorSource
 from h3run.resources import PACKAGE, read_config
 
 _LORA_RANK, _TURBO_RANK = 32, 128

@@ -15,9 +15,9 @@ from transformers import Qwen3VLConfig, Qwen3VLModel
 from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.loader.folder import TEXT_LAYERS, WEIGHTED, Configs
-from h3run.model import pruned
 from h3run.model.hardware import TORCH_LOCK
-from h3run.model.tensors import Shapes, TensorSource, check_fit, shapes_of
+from h3run.model.weights import pruned
+from h3run.model.weights.tensors import Shapes, TensorSource, check_fit, shapes_of
 
 TEXT_LAYER_PREFIX = "model.language_model.layers.{}."
 VOCABULARY = "model.language_model.embed_tokens.weight"

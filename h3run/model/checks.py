@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from h3run.group import Rehearsal
 from h3run.model import compiling
 from h3run.model.hardware import Hardware
 from h3run.model.kernels import Disagrees, Kernels
-from h3run.model.projection import fp8_product, int8_product, rows_to_fp8
-from h3run.model.quantized import as_int8
+from h3run.model.projection import fp8_matmul, int8_matmul, rows_to_fp8
 from h3run.model.sequence import RowInputs
 from h3run.model.transformer import Transformer
 from h3run.model.vaes import Vaes
+from h3run.model.weights.quantized import as_int8
+from h3run.parallel.group import FakeGroup
 from h3run.progress import Progress
 from h3run.routing.accuracy import AttentionTrial
 from h3run.routing.attention import Routes
@@ -27,17 +27,17 @@ from h3run.routing.patch import Rules
 _ROUNDING = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 3e-2}
 _FP8_ROUNDING = 0.15
 _FP8_DRIFT = 0.02  # of a mean, in which rounding cancels. The probe, which would stop the run, allows a little more
-_PRODUCT_ROWS = 333
+_MATMUL_ROWS = 333
 _LARGE_KEY_MEAN = 4.0  # only for a kernel that smooths the keys: it would take most of FP8's precision
 
 
-def check_product(kernels: Kernels, hardware: Hardware, inputs: int, outputs: int) -> None:
+def check_matmul(kernels: Kernels, hardware: Hardware, inputs: int, outputs: int) -> None:
     """Before any block is loaded, since it decides how their weights are kept."""
 
-    def check(product: str) -> None:
+    def check(matmul: str) -> None:
         # Rows of different sizes, so that a scale on the wrong axis shows.
-        x, weight = (_random(hardware, rows, inputs) * _random(hardware, rows, 1) for rows in (_PRODUCT_ROWS, outputs))
-        ours = int8_product(x, as_int8(weight, x.dtype)) if product == "int8" else fp8_product(x, *rows_to_fp8(weight))
+        x, weight = (_random(hardware, rows, inputs) * _random(hardware, rows, 1) for rows in (_MATMUL_ROWS, outputs))
+        ours = int8_matmul(x, as_int8(weight, x.dtype)) if matmul == "int8" else fp8_matmul(x, *rows_to_fp8(weight))
         _require_near(ours, linear(x, weight), _FP8_ROUNDING)
 
     kernels.settle("8-bit product", check)
@@ -63,7 +63,7 @@ def check_blocks(kernels: Kernels, hardware: Hardware, layout: Layout, rules: Ru
     """This also compiles the very graphs that the pass will run."""
 
     def check(form: str) -> None:
-        group = Rehearsal(hardware.group.rank, hardware.group.size)  # a form may fail in one process and not another
+        group = FakeGroup(hardware.group.rank, hardware.group.size)  # a form may fail in one process and not another
         rows = RowInputs(transformer.module, layout, rules, hardware.device, kernels["merge"], group)
         own_rows, width = len(group.share(layout.rows)), transformer.module.config.hidden_size
         # Small, so that nearly all of the output is the block's own work.

@@ -11,12 +11,12 @@ import torch
 
 from h3run import internals
 from h3run.errors import InputError
-from h3run.group import ALONE, Group
 from h3run.model.driver import why_no_card
-from h3run.model.placement import Memory
-from h3run.model.processes import Processes
+from h3run.model.memory.placement import Memory
+from h3run.model.memory.ram import free_ram_bytes
 from h3run.model.profiles import Profile
-from h3run.model.ram import free_ram_bytes
+from h3run.parallel.group import ALONE, Group
+from h3run.parallel.processes import Processes
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _LEAST_FOR_BF16 = (8, 0)
@@ -27,7 +27,7 @@ TORCH_LOCK = RLock()
 
 
 def _cpu_threads() -> int:
-    """A CPU's products round by their thread count. With one, a run alone and under torchrun give the same bits."""
+    """A CPU's matmuls round by their thread count. With one, a run alone and under torchrun give the same bits."""
     with TORCH_LOCK:
         return torch.get_num_threads() if os.environ.get("OMP_NUM_THREADS") else 1
 
@@ -74,10 +74,10 @@ class Hardware:
                 stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
             yield
 
-    def products_for(self, profile: Profile) -> list[str]:
-        """Those of its 8-bit products that this device has. A CPU imitates FP8."""
+    def matmuls_for(self, profile: Profile) -> list[str]:
+        """Those of its 8-bit matmuls that this device has. A CPU imitates FP8."""
         has_fp8 = not self.is_cuda or torch.cuda.get_device_capability(self.device) >= _LEAST_FOR_FP8
-        return [product for product in profile.products if has_fp8 or product != "fp8"]
+        return [matmul for matmul in profile.matmuls if has_fp8 or matmul != "fp8"]
 
     def synchronize(self) -> None:
         if self.is_cuda:
@@ -106,12 +106,12 @@ def choose_hardware(device: str | None, precision: str | None, profile: Profile)
         capability = torch.cuda.get_device_capability(chosen)
         if precision == "bf16" and capability < _LEAST_FOR_BF16:
             raise InputError(f"the {hardware.name} has no bf16: that needs an A100, an RTX 30 card or newer")
-        if profile.products and not hardware.products_for(profile):
+        if profile.matmuls and not hardware.matmuls_for(profile):
             raise InputError(
                 f"the {profile.name} profile needs FP8 (an H100, L40, RTX 40 card or newer), which the "
                 f"{hardware.name} does not have. Set `profile` to exact, int8 or fast"
             )
-        if profile.products and precision != "bf16":
+        if profile.matmuls and precision != "bf16":
             raise InputError(f"on a GPU the {profile.name} profile needs `precision` bf16")
     return hardware
 

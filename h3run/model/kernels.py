@@ -9,8 +9,8 @@ from h3run.errors import RunError
 from h3run.model.compiling import COMPILED, EAGER
 from h3run.model.hardware import Hardware
 from h3run.model.profiles import Profile
-from h3run.model.quantized import Format
 from h3run.model.switches import switched_on
+from h3run.model.weights.quantized import Format
 from h3run.progress import log
 from h3run.routing.attention import TUNED_TABLE
 from h3run.routing.kernels import FP8_FORM_OF, MASKED, SAGE, exact_kernels, has_sage
@@ -36,16 +36,16 @@ class Kernels:
         """`formats` are those of the transformer's quantized weights."""
         tuned = rules.reads == TUNED_TABLE
         attention = switched_on(exact_kernels(hardware.device, hardware.dtype, head_dim) if tuned else [MASKED])
-        products = products_of(hardware, profile, formats)
-        eight_bit = [FP8_FORM_OF[name] for name in attention if name in FP8_FORM_OF and "fp8" in products]
-        if products and attention != [MASKED] and hardware.is_cuda and has_sage():
+        matmuls = matmuls_of(hardware, profile, formats)
+        eight_bit = [FP8_FORM_OF[name] for name in attention if name in FP8_FORM_OF and "fp8" in matmuls]
+        if matmuls and attention != [MASKED] and hardware.is_cuda and has_sage():
             eight_bit.append(SAGE)
         compiling = [COMPILED, EAGER] if hardware.is_cuda else [EAGER]
         self._forms: dict[Piece, list[str]] = {
             "attention": attention,
             "8-bit attention": switched_on([*eight_bit, OFF]),
             "merge": switched_on(merges(hardware.device) if attention != [MASKED] else [PLAIN]),
-            "8-bit product": switched_on([*products, OFF]),
+            "8-bit product": switched_on([*matmuls, OFF]),
             "blocks": switched_on(compiling),
             "decoder": switched_on(compiling),
         }
@@ -56,7 +56,7 @@ class Kernels:
         return self._forms[piece][0]
 
     @property
-    def product(self) -> str | None:
+    def matmul(self) -> str | None:
         return None if self["8-bit product"] == OFF else self["8-bit product"]
 
     def names(self) -> dict[str, str]:
@@ -78,10 +78,10 @@ class Kernels:
             log.warning(self.given_up[-1])
 
 
-def products_of(hardware: Hardware, profile: Profile, formats: Iterable[Format]) -> list[str]:
-    """The 8-bit products to try, in order. INT8 goes first for INT8 weights, which FP8 would round a second time."""
+def matmuls_of(hardware: Hardware, profile: Profile, formats: Iterable[Format]) -> list[str]:
+    """The 8-bit matmuls to try, in order. INT8 goes first for INT8 weights, which FP8 would round a second time."""
     is_int8 = any(stored.codes == torch.int8 for stored in formats)
-    return sorted(hardware.products_for(profile), key=lambda product: is_int8 and product != "int8")
+    return sorted(hardware.matmuls_for(profile), key=lambda matmul: is_int8 and matmul != "int8")
 
 
 def _why_it_fails(check: Callable[[str], None], form: str) -> str | None:

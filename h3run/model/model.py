@@ -11,19 +11,19 @@ from h3run.loader.folder import Configs
 from h3run.model import checks
 from h3run.model.blueprint import Blueprint
 from h3run.model.embedder import Embedder
-from h3run.model.footprint import footprint_of
 from h3run.model.hardware import Hardware
 from h3run.model.kernels import Kernels
-from h3run.model.lora import Loras, LoraSource
+from h3run.model.memory.footprint import footprint_of
+from h3run.model.memory.placement import Demand, Memory, Placement, choose_placement
 from h3run.model.modulation import Modulation
-from h3run.model.placement import Demand, Memory, Placement, choose_placement
 from h3run.model.profiles import Profile
 from h3run.model.tensor_cache import TensorCache
-from h3run.model.tensors import TensorSource
 from h3run.model.text_encoder import TextEncoder
 from h3run.model.tokens import Tokenizer
 from h3run.model.transformer import Transformer
 from h3run.model.vaes import Vaes
+from h3run.model.weights.lora import Loras, LoraSource
+from h3run.model.weights.tensors import TensorSource
 from h3run.progress import Progress
 from h3run.routing.layout import Layout
 from h3run.routing.patch import Rules
@@ -62,9 +62,9 @@ class Model:
         profile, formats = description.profile, description.sources["transformer"].formats.values()
         self.kernels = Kernels(self.hardware, profile, self.rules, self.config.attention_head_dim, formats)
         eight_bit = profile.eight_bit_blocks(blocks)
-        self.footprints = {  # each 8-bit product may yet give way to the next
-            product: footprint_of(blueprint, description.sources, self.loras, self.hardware, product, eight_bit)
-            for product in (None, *self.hardware.products_for(profile))
+        self.footprints = {  # each 8-bit matmul may yet give way to the next
+            matmul: footprint_of(blueprint, description.sources, self.loras, self.hardware, matmul, eight_bit)
+            for matmul in (None, *self.hardware.matmuls_for(profile))
         }
         self.placement: Placement | None = None  # the last that was chosen
         self._most_resident, self._may_keep_text = blocks, True
@@ -75,7 +75,7 @@ class Model:
     def load(self, layout: Layout, steps: int, ahead: Sequence[Demand], progress: Progress) -> None:
         """Get ready for a pass, leaving room for the largest that may follow. If it is refused, nothing changes."""
         if not self._checked_rows:
-            checks.check_product(self.kernels, self.hardware, self.config.hidden_size, self.config.ffn_dim)
+            checks.check_matmul(self.kernels, self.hardware, self.config.hidden_size, self.config.ffn_dim)
         demand = Demand(layout.rows, steps)
         # Largest first. One that cannot run at all must neither fail this pass, nor hide the next largest.
         aims = sorted({Demand(*map(max, demand, other)) for other in (demand, *ahead)}, reverse=True)
@@ -114,7 +114,7 @@ class Model:
         return True
 
     def _choose_placement(self, aims: Sequence[Demand]) -> Placement:
-        footprint = self.footprints[self.kernels.product]
+        footprint = self.footprints[self.kernels.matmul]
         on_device = self.transformer.device_bytes + self.vaes.device_bytes + self.text_encoder.device_bytes
         in_ram = self.transformer.blocks.ram_bytes + self.text_encoder.ram_bytes
         own = self.hardware.free_memory().plus(on_device, in_ram, footprint.processes)

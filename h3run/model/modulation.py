@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from h3run.group import Group
 from h3run.model.tensor_cache import TensorCache
 from h3run.model.transformer import Transformer
+from h3run.parallel.group import Group
 from h3run.progress import Progress
 from h3run.routing.layout import AUDIO_TAG, TEXT_TAG, VIDEO_TAG
 

@@ -16,13 +16,13 @@ class Stride(BaseModel, frozen=True):
 
 class Profile(BaseModel, frozen=True):
     name: str
-    products: tuple[str, ...] = ()  # 8-bit ones, of which the first that works on the card is used
+    matmuls: tuple[str, ...] = ()  # 8-bit ones, of which the first that works on the card is used
     full_precision_ends: float = 0.0
     evaluate: tuple[Stride, ...] = (Stride(until=1.0, every=1),)
 
     def eight_bit_blocks(self, blocks: int) -> range:
         ends = round(self.full_precision_ends * blocks)
-        return range(ends, blocks - ends) if self.products else range(0)
+        return range(ends, blocks - ends) if self.matmuls else range(0)
 
     def evaluated_steps(self, steps: int) -> list[int]:
         """With fewer steps the strides shrink, so that none crosses more of the schedule than it does with 50."""

@@ -1,4 +1,4 @@
-"""A block's matrix products: q, k and v fused, the LoRAs unmerged, and 8 bits if they are stored or asked for."""
+"""A block's matmuls: q, k and v fused, the LoRAs unmerged, and 8 bits if they are stored or asked for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from h3run import internals
-from h3run.model.lora import Adapter, Loras
-from h3run.model.quantized import (
+from h3run.model.weights.lora import Adapter, Loras
+from h3run.model.weights.quantized import (
     NVFP4,
     QUANTIZED_FIELDS,
     Format,
@@ -33,13 +33,13 @@ STOCK_LAYERS = {
     "ff.net.0.proj": ("ff.net.0.proj",),
     "ff.net.2": ("ff.net.2",),
 }
-Products = Mapping[str, str | None]  # by projection
+Matmuls = Mapping[str, str | None]  # by projection
 
 
 class Projection(nn.Module):
-    """x·Wᵀ + (x·Aᵀ)·Bᵀ as one product, [x, x·Aᵀ]·[W, B]ᵀ. Merging B·A into W would round much of it away.
+    """x·Wᵀ + (x·Aᵀ)·Bᵀ as one matmul, [x, x·Aᵀ]·[W, B]ᵀ. Merging B·A into W would round much of it away.
 
-    `product` is "fp8", "int8" or None. With none, a quantized weight is expanded for the span of each call.
+    `matmul` is "fp8", "int8" or None. With none, a quantized weight is expanded for the span of each call.
     """
 
     weight: Tensor
@@ -49,21 +49,21 @@ class Projection(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.product: str | None = None
+        self.matmul: str | None = None
         for name in (*QUANTIZED_FIELDS, "down", "up"):
             self.register_parameter(name, None)
 
     @property
     def spare_columns(self) -> int:
         """An input that comes with this many unused columns is not copied to widen it."""
-        return 0 if self.down is None or self.product == "int8" else len(self.down)
+        return 0 if self.down is None or self.matmul == "int8" else len(self.down)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._product(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        return self._matmul(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
-    def _product(self, x: Tensor) -> Tensor:
-        if self.product == "int8":  # beside W's columns, B's would round to nothing
-            out = int8_product(x, self._quantized())
+    def _matmul(self, x: Tensor) -> Tensor:
+        if self.matmul == "int8":  # beside W's columns, B's would round to nothing
+            out = int8_matmul(x, self._quantized())
             return out if self.down is None or self.up is None else torch.addmm(out, linear(x, self.down), self.up.T)
         if self.down is not None:
             if x.shape[1] == self.down.shape[1]:  # compiled, whatever makes x writes it straight into this
@@ -71,8 +71,8 @@ class Projection(nn.Module):
             (_fill_in_a_graph if torch.compiler.is_compiling() else _fill_spare_columns)(x, self.down)
         if self.scale is None:
             return linear(x, self.weight)
-        if self.product == "fp8":
-            return fp8_product(x, self.weight, self.scale)
+        if self.matmul == "fp8":
+            return fp8_matmul(x, self.weight, self.scale)
         weight = self._quantized()
         if torch.compiler.is_compiling() and weight.weight.dtype != torch.int8:
             return linear(x, _expand_in_a_graph(*weight, self.up, x.dtype))
@@ -117,17 +117,17 @@ def rows_to_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return to_fp8(matrix, matrix.abs().amax(1, keepdim=True))
 
 
-def fp8_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+def fp8_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     rows, row_scale = rows_to_fp8(x)
     if x.device.type == "cpu":  # FP8's rounding without its speed
         return (linear(rows.float(), weight.float()) * row_scale * scale.T).to(x.dtype)
-    return internals.scaled_product(rows, row_scale, weight, scale, x.dtype)
+    return internals.scaled_matmul(rows, row_scale, weight, scale, x.dtype)
 
 
-def int8_product(x: Tensor, weight: Quantized) -> Tensor:
+def int8_matmul(x: Tensor, weight: Quantized) -> Tensor:
     """The rotation is its own inverse, so to rotate the input undoes the weight's."""
     rows, row_scale = rows_to_int8(rotated(x, weight.rotation))
-    return internals.integer_product(rows, weight.weight).float().mul_(row_scale).mul_(weight.scale.T).to(x.dtype)
+    return internals.integer_matmul(rows, weight.weight).float().mul_(row_scale).mul_(weight.scale.T).to(x.dtype)
 
 
 def install_projections(block: Any) -> None:
@@ -137,22 +137,22 @@ def install_projections(block: Any) -> None:
     block.ff.net[0].proj, block.ff.net[2] = Projection(), Projection()
 
 
-def layer_products(prefix: str, formats: Mapping[str, Format], product: str | None) -> Products:
-    """A block's 8-bit product, for each projection whose file does not ask for full precision."""
+def layer_matmuls(prefix: str, formats: Mapping[str, Format], matmul: str | None) -> Matmuls:
+    """A block's 8-bit matmul, for each projection whose file does not ask for full precision."""
     spared = {name for name, stored in formats.items() if name.startswith(prefix) and stored.full_precision}
     return {
-        layer: product if spared.isdisjoint(f"{prefix}{name}.weight" for name in stock) else None
+        layer: matmul if spared.isdisjoint(f"{prefix}{name}.weight" for name in stock) else None
         for layer, stock in STOCK_LAYERS.items()
     }
 
 
-def set_products(block: nn.Module, products: Products) -> None:
-    for layer, product in products.items():
-        block.get_submodule(layer).product = product  # type: ignore[assignment]
+def set_matmuls(block: nn.Module, matmuls: Matmuls) -> None:
+    for layer, matmul in matmuls.items():
+        block.get_submodule(layer).matmul = matmul  # type: ignore[assignment]
 
 
 def as_projections(
-    weights: dict[str, Weight], prefix: str, loras: Loras, products: Products, dtype: torch.dtype
+    weights: dict[str, Weight], prefix: str, loras: Loras, matmuls: Matmuls, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """From a stock block's weights, which are used up, to the tensors of a block with projections."""
     tensors: dict[str, Tensor] = {}
@@ -160,34 +160,32 @@ def as_projections(
         weight = stacked([weights.pop(f"{name}.weight") for name in stock], dtype)
         device = (weight.weight if isinstance(weight, Quantized) else weight).device
         adapter = loras.adapter([prefix + name for name in stock], device, dtype)
-        own = _tensors(weight, adapter, products[layer], dtype)
+        own = _tensors(weight, adapter, matmuls[layer], dtype)
         tensors |= {f"{layer}.{name}": it for name, it in own.items() if it is not None}
     return tensors | {name: dense(weight, dtype) for name, weight in weights.items()}
 
 
-def projection_bytes(
-    outputs: int, inputs: int, rank: int, stored: Format | None, product: str | None, size: int
-) -> int:
+def projection_bytes(outputs: int, inputs: int, rank: int, stored: Format | None, matmul: str | None, size: int) -> int:
     """What `as_projections` makes of one, with `size` bytes to a full value."""
     rank += -rank % _RANK_MULTIPLE
-    weight_size = 1 if product else stored.bytes_a_weight if stored else size
-    group = group_for(inputs) if product == "int8" else stored.rotation if stored and not product else 0
-    scales = 4 * outputs + group**2 * size if product or stored else 0
-    lora = rank * (inputs * size + outputs * (1 if product == "fp8" else size))
+    weight_size = 1 if matmul else stored.bytes_a_weight if stored else size
+    group = group_for(inputs) if matmul == "int8" else stored.rotation if stored and not matmul else 0
+    scales = 4 * outputs + group**2 * size if matmul or stored else 0
+    lora = rank * (inputs * size + outputs * (1 if matmul == "fp8" else size))
     return int(outputs * inputs * weight_size) + scales + lora
 
 
 def _tensors(
-    weight: Weight, adapter: Adapter | None, product: str | None, dtype: torch.dtype
+    weight: Weight, adapter: Adapter | None, matmul: str | None, dtype: torch.dtype
 ) -> dict[str, Tensor | None]:
     down = up = None
     if adapter:
         spare = -len(adapter.down) % _RANK_MULTIPLE
         down, up = pad(adapter.down, (0, 0, 0, spare)), pad(adapter.up, (0, spare))
-    if product == "int8":
+    if matmul == "int8":
         weight = as_int8(weight, dtype)
-    if isinstance(weight, Quantized) and product != "fp8":
+    if isinstance(weight, Quantized) and matmul != "fp8":
         return dict(zip(QUANTIZED_FIELDS, weight, strict=True)) | {"down": down, "up": up}
     matrix = dense(weight, dtype) if up is None else torch.cat([dense(weight, dtype), up], 1)
-    matrix, scale = rows_to_fp8(matrix) if product == "fp8" else (matrix, None)
+    matrix, scale = rows_to_fp8(matrix) if matmul == "fp8" else (matrix, None)
     return {"weight": matrix, "scale": scale, "down": down}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from h3run import internals
-from h3run.group import ALONE, Group
 from h3run.model.compiling import EAGER, RunBlock, transformer_block
 from h3run.model.modulation import AUDIO_TIME, FIRST_FRAME_LINE, VIDEO_TIME
+from h3run.parallel.group import ALONE, Group
 from h3run.routing.attention import Routes
 from h3run.routing.layout import Layout
 from h3run.routing.merge import PLAIN
@@ -108,8 +108,8 @@ class Branch:
             transformer.audio_proj_out(generated[: len(audio)]),
             transformer.proj_out(generated[len(audio) :]),
         )
-        audio = group.joined(audio, list(map(_length, self._audios)))
-        video = group.joined(video, list(map(_length, self._videos)))
+        audio = group.all_gather(audio, list(map(_length, self._audios)))
+        video = group.all_gather(video, list(map(_length, self._videos)))
         return Latents(
             _video_latents(video, latents.video.shape), audio.unflatten(0, (len(latents.audio), -1)).transpose(1, 2)
         )

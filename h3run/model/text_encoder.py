@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from h3run.loader.folder import TEXT_LAYERS
 from h3run.model.blueprint import TEXT_LAYER_PREFIX, VOCABULARY
 from h3run.model.hardware import Hardware
-from h3run.model.quantized import Weight, dense, rows_of
-from h3run.model.tensors import Filler, TensorSource, Turns, empty, held_bytes, holding
+from h3run.model.weights.quantized import Weight, dense, rows_of
+from h3run.model.weights.tensors import Filler, TensorSource, Turns, empty, held_bytes, holding
 from h3run.progress import Progress
 from h3run.routing.kernels import without_cudnn_attention
 
@@ -98,7 +98,7 @@ class TextEncoder:
                         text.pass_through(layer, self._own[done])
                     progress("encode text", done + 1, len(self._own))
                 for text in texts:
-                    text.hidden = group.spread(text.hidden.contiguous(), owner)
+                    text.hidden = group.broadcast(text.hidden.contiguous(), owner)
         return [text.hidden[0] for text in texts]
 
     def _read_layers_to_keep(self, progress: Progress) -> None:

@@ -9,22 +9,22 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from h3run import internals
-from h3run.group import ALONE
 from h3run.model.hardware import Hardware
 from h3run.model.kernels import OFF, Kernels
-from h3run.model.lora import Loras
+from h3run.model.memory.streaming import BlockStack
 from h3run.model.profiles import Profile
 from h3run.model.projection import (
     STOCK_LAYERS,
-    Products,
+    Matmuls,
     as_projections,
     install_projections,
-    layer_products,
-    set_products,
+    layer_matmuls,
+    set_matmuls,
 )
-from h3run.model.pruned import is_pruned
-from h3run.model.streaming import BlockStack
-from h3run.model.tensors import Filler, RandomTensors, TensorSource, Turns, assign, held_bytes, holding
+from h3run.model.weights.lora import Loras
+from h3run.model.weights.pruned import is_pruned
+from h3run.model.weights.tensors import Filler, RandomTensors, TensorSource, Turns, assign, held_bytes, holding
+from h3run.parallel.group import ALONE
 from h3run.routing.processor import apply_patch
 
 
@@ -43,16 +43,16 @@ class _BlockReader:
     loras: Loras
     prefix: str
     stock_names: Sequence[str]
-    product_of: Callable[[int], str | None]
+    matmul_of: Callable[[int], str | None]
 
-    def products(self, index: int) -> Products:
-        return layer_products(f"{self.prefix}.{index}.", self.filler.source.formats, self.product_of(index))
+    def matmuls(self, index: int) -> Matmuls:
+        return layer_matmuls(f"{self.prefix}.{index}.", self.filler.source.formats, self.matmul_of(index))
 
     def __call__(self, indices: Sequence[int]) -> Iterator[dict[str, Tensor]]:
         prefixes = [f"{self.prefix}.{index}." for index in indices]
         arriving = self.filler.read_as_stored(self.stock_names, prefixes)
         for index, prefix in zip(indices, prefixes, strict=True):
-            yield as_projections(next(arriving), prefix, self.loras, self.products(index), self.filler.dtype)
+            yield as_projections(next(arriving), prefix, self.loras, self.matmuls(index), self.filler.dtype)
 
 
 class Transformer:
@@ -78,11 +78,11 @@ class Transformer:
         for block in blocks:
             block.adaln_proj = TableLookup()
 
-        def product_of(index: int) -> str | None:
-            return kernels.product if index in eight_bit else None
+        def matmul_of(index: int) -> str | None:
+            return kernels.matmul if index in eight_bit else None
 
         names = list(blocks[0].state_dict())
-        self._read_blocks = _BlockReader(self._filler, loras, "transformer_blocks", names, product_of)
+        self._read_blocks = _BlockReader(self._filler, loras, "transformer_blocks", names, matmul_of)
         self._read_refiner = _BlockReader(self._filler, loras, "token_refiner.refiner_blocks", names, lambda _: None)
         for block in (*blocks, *refiner):
             install_projections(block)
@@ -99,7 +99,7 @@ class Transformer:
         blocks = range(self.module.config.num_layers)
         apply_patch(self.module, [eight_bit if eight_bit != OFF and i in self._8_bit_blocks else exact for i in blocks])
         for index, block in enumerate(self.module.transformer_blocks):
-            set_products(block, self._read_blocks.products(index))
+            set_matmuls(block, self._read_blocks.matmuls(index))
         self.module.rope.to(self._filler.device)
 
     def load_ends(self) -> None:
@@ -135,7 +135,7 @@ class Transformer:
         for (is_8_bit, _), index in kinds.items():
             block = deepcopy(self._empty_block)
             block.attn.set_processor(self.module.transformer_blocks[index].attn.processor)
-            set_products(block, self._read_blocks.products(index))
+            set_matmuls(block, self._read_blocks.matmuls(index))
             with holding(block, next(replace(self._read_blocks, filler=random)([index]))):
                 yield block, is_8_bit
 

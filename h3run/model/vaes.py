@@ -15,8 +15,8 @@ from h3run import internals
 from h3run.errors import RunError
 from h3run.model.compiling import RunBlock, decoder_block
 from h3run.model.hardware import Hardware
-from h3run.model.streaming import BlockStack
-from h3run.model.tensors import Filler, TensorSource, held_bytes
+from h3run.model.memory.streaming import BlockStack
+from h3run.model.weights.tensors import Filler, TensorSource, held_bytes
 from h3run.progress import silent
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -105,7 +105,7 @@ class Vaes:
         own = [latents[:, :, dealt[group.rank % len(dealt)] :][:, :, : self.clip_slots] for dealt in rounds]
         for dealt, decoded in zip(rounds, self.decode_clips(own, [form] * len(own)), strict=True):
             for owner in range(len(dealt)):
-                yield group.spread(decoded if owner == group.rank else torch.empty_like(decoded), owner)
+                yield group.broadcast(decoded if owner == group.rank else torch.empty_like(decoded), owner)
 
     def decode_clips(self, clips: Sequence[Tensor], forms: Sequence[str]) -> Iterator[Tensor]:
         """Clips of one size, each through its own form of the blocks."""

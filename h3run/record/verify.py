@@ -11,9 +11,9 @@ from h3run.documents import validate
 from h3run.errors import InputError
 from h3run.files import file_sha256, json_sha256
 from h3run.loader.pin import load_pin
-from h3run.record.outputs import RunFiles
+from h3run.media.video import Streams, embedded_record, streams_of
 from h3run.record.record import CHECKSUM, Record, mask_hashes, parse_record
-from h3run.record.video import Streams, embedded_record, streams_of
+from h3run.record.run_files import RunFiles
 from h3run.routing.layout import Layout, audio_steps
 from h3run.routing.patch import Patch
 from h3run.schedule import grid

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from h3run import internals
-from h3run.group import ALONE, Group, shares_of
+from h3run.parallel.group import ALONE, Group, shares_of
 from h3run.routing.exchange import to_own_heads, to_own_rows
 from h3run.routing.kernels import FP8_FORM_OF, KERNELS, MASKED, heads_to_fp8, plain_attention, small_kernel
 from h3run.routing.layout import Layout

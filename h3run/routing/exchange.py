@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from h3run.group import Group
+from h3run.parallel.group import Group
 
 
 def to_own_heads(group: Group, q: Tensor, k: Tensor, v: Tensor, all_rows: int) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from h3run.errors import InputError
-from h3run.routing.patch import Group, RouteTable, Rules
+from h3run.routing.patch import RouteTable, RowGroup, Rules
 from h3run.schedule import grid
 
 VIDEO_TAG, TEXT_TAG, AUDIO_TAG = 0, 1, 2
@@ -65,11 +65,11 @@ class Layout:
         return self.dense_rows + sum(self.clause_rows)
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[RowGroup]:
         """In the engine's order."""
-        video = [Group("video", slot) for slot in range(self.slots)]
-        clauses = [Group("clause", slot) for slot in range(len(self.clause_rows))]
-        return [*[Group("static")] * _STATIC_GROUPS, *video, *clauses]
+        video = [RowGroup("video", slot) for slot in range(self.slots)]
+        clauses = [RowGroup("clause", slot) for slot in range(len(self.clause_rows))]
+        return [*[RowGroup("static")] * _STATIC_GROUPS, *video, *clauses]
 
     @property
     def group_sizes(self) -> list[int]:

@@ -16,7 +16,7 @@ Kind = Literal["static", "clause", "video"]
 Reach = Literal["all", "own", "none"]
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     """Rows that the patch treats alike: a static part, a clause or a video slot."""
 
     kind: Kind
@@ -34,7 +34,7 @@ class RouteTable(Document):
     clause: Reaches
     video: Reaches
 
-    def allows(self, reader: Group, key: Group) -> bool:
+    def allows(self, reader: RowGroup, key: RowGroup) -> bool:
         reach = getattr(getattr(self, reader.kind), key.kind)
         return reach == "all" or (reach == "own" and reader.slot == key.slot)
 

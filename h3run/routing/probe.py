@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from h3run.errors import RunError
-from h3run.group import ALONE, Group
+from h3run.parallel.group import ALONE, Group
 from h3run.routing.attention import Routes, strided_as_in_a_block
 from h3run.routing.layout import Layout
 from h3run.routing.patch import Rules
@@ -90,7 +90,7 @@ def _extremes(seen: Tensor, row_groups: Tensor, groups: int, processes: Group) -
     extremes[:, present] = torch.stack(
         [torch.stack(it.aminmax(dim=0)) for it in seen.split(counts.tolist())], 1
     ).float()
-    least, most = processes.joined(extremes[None], [1] * processes.size).unbind(1)
+    least, most = processes.all_gather(extremes[None], [1] * processes.size).unbind(1)
     return torch.stack([least.amin(0), most.amax(0)])
 
 

@@ -12,14 +12,14 @@ from threading import Event
 
 from h3run.errors import Busy, H3RunError
 from h3run.model.embedder import PASSES_IN_A_SWEEP
-from h3run.model.processes import Processes
+from h3run.parallel.processes import Processes
 from h3run.progress import log, stop_if
-from h3run.record.outputs import InTheWay, RunFiles, Saving
-from h3run.runner.clips import CHECKED_IN_FULL
+from h3run.record.run_files import InTheWay, RunFiles, Saving
 from h3run.runner.destination import Run
 from h3run.runner.job import Job
 from h3run.runner.request import tokenize
 from h3run.runner.runner import Runner
+from h3run.runner.timelines import CHECKED_IN_FULL
 
 _MOST_RUNS_CHECKED = 256
 _SECONDS_BETWEEN_TRIES = 2

@@ -8,16 +8,16 @@ import torch
 from PIL import Image
 
 from h3run.files import json_sha256
+from h3run.media.video import Frames, SilentWriter
 from h3run.model.model import Model
 from h3run.progress import Progress, log
-from h3run.record.video import Frames, SilentWriter
+from h3run.runner.distributed import distributed
 from h3run.runner.job import Job
 from h3run.runner.one_pass import OnFrames, decode_again, load_for, make_pass
 from h3run.runner.request import PassRequest, request_of
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.stopwatch import Stopwatch
 from h3run.runner.store import PassStore, StoredPass
-from h3run.runner.together import together
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Chain:
         for request, stored, frames in self._walk(job):
             if frames is None:
                 latents = stored.array("video")
-                frames = together(decode_again, self.model, request=request, latents=latents, progress=self.progress)
+                frames = distributed(decode_again, self.model, request=request, latents=latents, progress=self.progress)
             yield stored, frames
 
     def missing(self, job: Job) -> Iterator[str]:
@@ -74,23 +74,23 @@ class Chain:
             try:
                 return self._make(request)
             except torch.OutOfMemoryError:
-                if not together(Model.stream_more, self.model):
+                if not distributed(Model.stream_more, self.model):
                     raise
             # Outside the handler, whose traceback holds on to the failed pass's tensors.
             log.warning("out of GPU memory, so the pass starts again with fewer weights on the card")
             if self.model.hardware.group.size > 1:  # each may have run out at another block
-                together(Model.unload, self.model)
+                distributed(Model.unload, self.model)
             return self._make(request)
 
     def _make(self, request: PassRequest) -> tuple[StoredPass, Frames | None]:
         watch = Stopwatch(self.model.hardware)
         asked = {"request": request, "upcoming": self.upcoming, "progress": self.progress}
         with watch.stage("load"):
-            together(load_for, self.model, **asked)
+            distributed(load_for, self.model, **asked)
         if found := self._find(request):  # loading may have given up a kernel, as it did for an earlier run
             return found, None
         with SilentWriter(mp4 := io.BytesIO(), *request.image.size) as writer:
-            made = together(make_pass, self.model, **asked, on_frames=writer.add, on_sketch=self.on_sketch)
+            made = distributed(make_pass, self.model, **asked, on_frames=writer.add, on_sketch=self.on_sketch)
             with watch.stage("encode_video"):
                 writer.finish()
         notes = made.notes.model_copy(update={"seconds": made.notes.seconds | watch.seconds})

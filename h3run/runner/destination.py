@@ -9,13 +9,13 @@ from typing import Literal
 
 from h3run.errors import InputError
 from h3run.files import file_sha256
+from h3run.media.video import embedded_record
+from h3run.outputs.ownership import SideFiles
+from h3run.outputs.workspace import Workspace
 from h3run.progress import log
 from h3run.record.differences import build_differences, run_differences
-from h3run.record.outputs import InTheWay, RunFiles, Saving
-from h3run.record.ownership import SideFiles
 from h3run.record.record import Build, Record, Request
-from h3run.record.video import embedded_record
-from h3run.record.workspace import Workspace
+from h3run.record.run_files import InTheWay, RunFiles, Saving
 from h3run.runner.job import Job, image_paths
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h3run.files import scratch_folder
-from h3run.record.naming import DEFAULT_NAME, video_paths
-from h3run.record.outputs import RunFiles, Saving
+from h3run.media.video import Frames, Sound
+from h3run.outputs.naming import DEFAULT_NAME, video_paths
+from h3run.outputs.workspace import Workspace
 from h3run.record.record import Record
-from h3run.record.video import Frames, Sound
-from h3run.record.workspace import Workspace
+from h3run.record.run_files import RunFiles, Saving
 from h3run.runner.destination import Destination, Run
 from h3run.runner.job import Job
 from h3run.runner.joining import publish, write_video

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 from h3run.errors import InputError
-from h3run.record.kept import Kept
+from h3run.media.prefix import Kept
 from h3run.record.record import Parent
 from h3run.schedule import grid
 from h3run.schedule.explain import describe_losses
@@ -31,14 +31,11 @@ class Job:
     first_frame: Image.Image
     notes: list[str]
     kept: Kept | None = None
+    parent: Parent | None = None
     meta: Any = None
 
     def with_seed(self, seed: int | None) -> "Job":
         return self if seed is None else replace(self, timeline=load_timeline(self.timeline, seed=seed))
-
-    @property
-    def parent(self) -> Parent | None:
-        return self.kept.parent if self.kept else None
 
     @property
     def remarks(self) -> list[str]:
@@ -57,7 +54,7 @@ def prepare(
     source: TimelineSource, defaults: Defaults, strict: bool = False, kept: Kept | None = None, **overrides: Any
 ) -> Job:
     timeline = load_timeline(source, **overrides).with_defaults(defaults)
-    size, kept_frames = timeline.size(defaults), kept.parent.frames if kept else 0
+    size, kept_frames = timeline.size(defaults), kept.frames if kept else 0
     with errors_in_timeline(source):
         planned = plan(timeline, strict=strict, kept_frames=kept_frames)
         prompt, picture = require_complete(timeline, kept_frames)

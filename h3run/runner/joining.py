@@ -10,13 +10,13 @@ from safetensors.numpy import save_file
 
 from h3run.errors import RunError
 from h3run.files import file_sha256
-from h3run.record import video
-from h3run.record.kept import faded_in
-from h3run.record.outputs import RunFiles, Saving
-from h3run.record.ownership import SideFiles, save_first_frame
+from h3run.media import video
+from h3run.media.prefix import faded_in
+from h3run.media.video import Piece, Sound, Soundtrack
+from h3run.outputs.ownership import SideFiles, save_first_frame
+from h3run.outputs.workspace import Workspace
 from h3run.record.record import Record
-from h3run.record.video import Piece, Sound, Soundtrack
-from h3run.record.workspace import Workspace
+from h3run.record.run_files import RunFiles, Saving
 from h3run.runner.job import Job
 from h3run.runner.store import StoredPass
 from h3run.schedule import grid

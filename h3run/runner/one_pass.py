@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from h3run.files import arrays_sha256
-from h3run.group import Group
+from h3run.media.video import Frames, Sound
+from h3run.model.memory.placement import Demand
 from h3run.model.model import Model
-from h3run.model.placement import Demand
 from h3run.model.sequence import Branch
 from h3run.model.tokens import Tokens
 from h3run.model.vaes import encode_first_frame
+from h3run.parallel.group import Group
 from h3run.progress import Progress, silent
 from h3run.record.record import MadePass, Part, Probed, StoredLayout
-from h3run.record.video import Frames, Sound
 from h3run.routing.layout import Layout
 from h3run.routing.probe import probe
 from h3run.runner.noise import initial_noise

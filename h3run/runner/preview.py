@@ -6,7 +6,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
-from h3run.record.video import Frames
+from h3run.media.video import Frames
 
 _DAMPING = 0.02  # a first frame may use few of the latents' directions
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
-from h3run.loader.layouts import Card
+from h3run.loader.model_files import Card
 from h3run.loader.pin import load_pin
 from h3run.loader.weights import Identity, Weights
 from h3run.model.hardware import Hardware
+from h3run.model.memory.ram import peak_ram_bytes
 from h3run.model.profiles import Profile
-from h3run.model.ram import peak_ram_bytes
 from h3run.record import provenance
 from h3run.record.record import (
     Build,

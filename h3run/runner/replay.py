@@ -6,11 +6,11 @@ from typing import Any
 
 from h3run.errors import InputError
 from h3run.files import file_sha256
+from h3run.media.prefix import Kept
+from h3run.outputs.naming import timeline_names, video_paths
 from h3run.record.differences import build_differences, differing_names, kernel_differences
-from h3run.record.kept import Kept
-from h3run.record.naming import timeline_names, video_paths
-from h3run.record.outputs import RunFiles, Saving
 from h3run.record.record import Record
+from h3run.record.run_files import RunFiles, Saving
 from h3run.record.verify import own_record
 from h3run.runner.destination import Run, refuse_replacing
 from h3run.runner.job import prepare
@@ -49,7 +49,7 @@ def replay(
     job = prepare(
         request.timeline, Defaults(), kept=_kept(files.video, record), first_frame=first_frame or files.first_frame
     )
-    job = replace(ending_at(job, record.plan.num_frames), meta=request.meta)
+    job = replace(ending_at(job, record.plan.num_frames), parent=record.parent, meta=request.meta)
     if pixels_sha256(job.first_frame) != request.first_frame_sha256:
         raise InputError(f"{job.timeline.first_frame} is not the first frame that {files.video.name} was made from")
 
@@ -83,4 +83,4 @@ def _kept(video: Path, record: Record) -> Kept | None:
         return None
     if not video.is_file() or own_record(video)[0] is None:
         raise InputError(f"{video} is missing or was changed, and a replay takes the kept frames from it")
-    return Kept(video, file_sha256(video), record.parent)
+    return Kept(video, file_sha256(video), record.parent.frames)

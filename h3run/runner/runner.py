@@ -23,16 +23,17 @@ from h3run.model.driver import why_no_card
 from h3run.model.hardware import choose_hardware
 from h3run.model.model import Description, Model
 from h3run.model.profiles import DEFAULT_PROFILE, load_profile
-from h3run.model.sources import open_loras, open_sources, original_lora
 from h3run.model.tensor_cache import TensorCache
+from h3run.model.weights.sources import open_loras, open_sources, original_lora
+from h3run.outputs.naming import take_paths, timeline_names, video_paths
+from h3run.outputs.workspace import Workspace
 from h3run.progress import Progress, cancellable, log, silent
-from h3run.record.naming import take_paths, timeline_names, video_paths
-from h3run.record.outputs import RunFiles, Saving
 from h3run.record.record import Request
-from h3run.record.workspace import Workspace
+from h3run.record.run_files import RunFiles, Saving
 from h3run.routing.patch import DEFAULT_PATCH, Patch, load_patch
 from h3run.runner.chain import Chain
 from h3run.runner.destination import Destination, Run
+from h3run.runner.distributed import distributed
 from h3run.runner.failures import explaining_failures
 from h3run.runner.footage import Footage, Video, actions_of
 from h3run.runner.job import Job, prepare
@@ -43,7 +44,6 @@ from h3run.runner.request import PassRequest, request_of, tokenize
 from h3run.runner.sampling import sigmas_of
 from h3run.runner.store import PassStore, StoredPass
 from h3run.runner.take import cut_video, prepare_take
-from h3run.runner.together import together
 from h3run.schedule.explain import describe_losses
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.reading import TimelineSource
@@ -196,11 +196,11 @@ class Runner:
         blank = Image.new("RGB", (self.card.defaults.width, self.card.defaults.height))
         job = prepare({"preset": "forward", "prompt": "A man.", "first_frame": blank}, self.card.defaults)
         with explaining_failures(None), self.model.hardware.running():
-            together(load_for, self.model, request=self.first_request(job), upcoming=(), progress=self._progress)
+            distributed(load_for, self.model, request=self.first_request(job), upcoming=(), progress=self._progress)
 
     def unload(self) -> None:
         """Give back the model's memory. The next video loads it again."""
-        together(Model.unload, self.model)
+        distributed(Model.unload, self.model)
 
     def destination(self, job: Job, path: Path, saving: Saving) -> Destination:
         return Destination(job, self._request(job), self.build, RunFiles(path), saving)

@@ -11,8 +11,8 @@ from h3run import limits
 from h3run.errors import InputError
 from h3run.files import file_sha256
 from h3run.loader.lora_choices import TURBO
-from h3run.record.frames import Shown, own_frame
-from h3run.record.kept import Kept, can_be_copied, last_frame_before
+from h3run.media.frames import Shown, own_frame
+from h3run.media.prefix import Kept, can_be_copied, last_frame_before
 from h3run.record.record import Parent, Record
 from h3run.record.verify import own_record
 from h3run.routing.patch import Patch
@@ -31,6 +31,7 @@ class Cut:
     """Where a video is cut, and what is known of it."""
 
     kept: Kept
+    parent: Parent
     record: Record | None
     last_frame: Shown
 
@@ -50,7 +51,7 @@ def cut_video(video: str | Path, at: float | None) -> Cut:
     if asked and frames < asked:
         raise InputError(f"`at` is {at:g} s, but {video} ends at {frames / grid.FPS:.2f} s")
     unknown = Parent(video_sha256=sha256, frames=frames, slots=[], passes=[])
-    return Cut(Kept(video, sha256, record.as_parent(sha256, frames) if record else unknown), record, last)
+    return Cut(Kept(video, sha256, frames), record.as_parent(sha256, frames) if record else unknown, record, last)
 
 
 def prepare_take(
@@ -80,7 +81,7 @@ def prepare_take(
     size = job.first_frame.size
     if not can_be_copied(cut.kept.video, size):
         notes.append(f"The kept frames are encoded again, once, as {size[0]}×{size[1]} at {grid.FPS} frames a second.")
-    job = replace(job, notes=[*notes, *first_frame_notes(picture, size, "picture that is kept")])
+    job = replace(job, parent=cut.parent, notes=[*notes, *first_frame_notes(picture, size, "picture that is kept")])
     return ending_at(job, cut.record.plan.num_frames) if is_retake and cut.record else job
 
 
@@ -124,7 +125,7 @@ def _size_for(size: Size, defaults: Defaults) -> Size:
 
 def _recorded_actions(cut: Cut) -> tuple[dict[str, Any], list[str]]:
     """A timeline of what the model was told from the cut on, with the next seed, and notes on it."""
-    video, record, start = cut.kept.video, cut.record, cut.kept.parent.frames
+    video, record, start = cut.kept.video, cut.record, cut.kept.frames
     if record is None:
         raise InputError(f"{video} has no record that matches it, so it needs actions: give a timeline or `actions`")
     if start >= record.plan.num_frames:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 
 from h3run.schedule import grid
-from h3run.schedule.crowds import Placed, place_crowd
 from h3run.schedule.keys import NO_KEYS, KeyState
 from h3run.schedule.plan import Loss, Source
 from h3run.schedule.presses import Rollover
 from h3run.schedule.snap import MAX_SHIFT_FRAMES, Change, place_changes
+from h3run.schedule.snap_overflow import Placed, place_crowd
 from h3run.schedule.spans import Span
 
 

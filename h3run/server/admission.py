@@ -21,26 +21,26 @@ from h3run.schedule.timeline import Defaults, Timeline
 from h3run.server.disk import require_space
 from h3run.server.job_folder import JobFolder
 from h3run.server.lanes import lanes_of
+from h3run.server.model_info import ModelInfo
 from h3run.server.orders import ShotOrder, TakeOrder
 from h3run.server.queue import Entry, Queue
-from h3run.server.served import Served
 
 _FORWARD = {"preset": "forward"}
 _USUAL = Defaults()
 
 
-def admit_shot(queue: Queue, served: Served, order: ShotOrder) -> Entry:
+def admit_shot(queue: Queue, model: ModelInfo, order: ShotOrder) -> Entry:
     timeline = load_timeline(_FORWARD if order.timeline is None else order.timeline, **order.overrides)
     if timeline.prompt is None:
         raise InputError("prompt: is missing")
     if timeline.first_frame is None:
         raise InputError("input_reference: is missing. Send the image to start from")
-    check_work(timeline.with_defaults(served.defaults))
-    job = prepare(timeline, served.defaults)
-    return _add(queue, served, job, None, lambda folder: folder.write_shot(job))
+    check_work(timeline.with_defaults(model.defaults))
+    job = prepare(timeline, model.defaults)
+    return _add(queue, model, job, None, lambda folder: folder.write_shot(job))
 
 
-def admit_take(queue: Queue, served: Served, order: TakeOrder) -> Entry:
+def admit_take(queue: Queue, model: ModelInfo, order: TakeOrder) -> Entry:
     timeline = _FORWARD if order.timeline is None and order.seconds is not None else order.timeline
     if timeline is not None:
         timeline = timeline | {"first_frame": None}
@@ -48,12 +48,12 @@ def admit_take(queue: Queue, served: Served, order: TakeOrder) -> Entry:
     parent = queue.files(order.video)
     try:
         job = prepare_take(
-            cut_video(parent.video, order.at), timeline, served.defaults, served.has_turbo, **order.overrides
+            cut_video(parent.video, order.at), timeline, model.defaults, model.has_turbo, **order.overrides
         )
     except InputError as error:
         raise InputError(str(error).replace(str(parent.video), order.video)) from None
     check_work(job.timeline, job.plan.kept_frames)
-    return _add(queue, served, job, order.video, lambda it: it.write_take(parent, order.at, timeline, order.overrides))
+    return _add(queue, model, job, order.video, lambda it: it.write_take(parent, order.at, timeline, order.overrides))
 
 
 def check_length(timeline: Timeline) -> None:
@@ -74,14 +74,14 @@ def check_work(timeline: Timeline, kept_frames: int = 0) -> None:
         )
 
 
-def _add(queue: Queue, served: Served, job: Job, parent: str | None, write: Callable[[JobFolder], None]) -> Entry:
+def _add(queue: Queue, model: ModelInfo, job: Job, parent: str | None, write: Callable[[JobFolder], None]) -> Entry:
     if job.timeline.clauses and (configs := queue.worker_state.get("configs")):
         tokens = _tokenizer(Path(configs)).branch(job.prompt, job.first_frame, job.plan.clauses, job.plan.pass_frames)
-        tokens.layout.check_clauses(load_patch(served.patch).rules)
+        tokens.layout.check_clauses(load_patch(model.patch).rules)
     name, plan = f"video_{secrets.token_hex(12)}", job.plan
     settings = job.timeline.model_dump(mode="json", include={"steps", "cfg_scale"})
     facts = {
-        "model": served.name,
+        "model": model.name,
         "prompt": job.prompt,
         "seconds": f"{round(plan.num_frames / grid.FPS, 3):g}",
         "size": "{}x{}".format(*job.first_frame.size),
@@ -95,7 +95,7 @@ def _add(queue: Queue, served: Served, job: Job, parent: str | None, write: Call
         )[:16],
         "notes": job.remarks,
     }
-    model_id = next(iter(queue.worker_state.get("model_ids", ())), None) or served.files_id()
+    model_id = next(iter(queue.worker_state.get("model_ids", ())), None) or model.files_id()
     require_space(queue.own_folder, job.disk_bytes)
     folder = JobFolder(queue.folder(name))
     try:

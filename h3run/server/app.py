@@ -19,11 +19,11 @@ from starlette.types import ASGIApp
 
 from h3run.errors import InputError, is_disk_full
 from h3run.record.record import before_any_path
-from h3run.server.answers import RouteWithHead, is_out_of_space
 from h3run.server.disk import own_folder_in
 from h3run.server.guard import Guard, error_response
+from h3run.server.model_info import ModelInfo
 from h3run.server.queue import Queue, QueueFull
-from h3run.server.served import Served
+from h3run.server.responses import RouteWithHead, is_out_of_space
 from h3run.server.studio_api import studio_api
 from h3run.server.supervisor import Supervisor
 from h3run.server.videos_api import models_api, videos_api
@@ -40,7 +40,7 @@ _PARAMS = {
 
 def serve(
     out: Path,
-    served: Served,
+    model: ModelInfo,
     worker_command: Sequence[str],
     address: tuple[str, int],
     names: Collection[str],
@@ -60,7 +60,7 @@ def serve(
     with only_server, _listening(address) as listener:
         queue = Queue(out)
         supervisor = Supervisor(queue, worker_command, lambda: setattr(server, "should_exit", True))
-        app = Guard(create_app(queue, served, lambda: supervisor.takes_jobs), token, address[0], names)
+        app = Guard(create_app(queue, model, lambda: supervisor.takes_jobs), token, address[0], names)
         server = uvicorn.Server(_quiet_config(app))
         with supervisor:
             on_listening(listener.getsockname()[1])
@@ -68,12 +68,12 @@ def serve(
     return supervisor.exit_code
 
 
-def create_app(queue: Queue, served: Served, takes_jobs: Callable[[], bool]) -> FastAPI:
+def create_app(queue: Queue, model: ModelInfo, takes_jobs: Callable[[], bool]) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.router.route_class = RouteWithHead
-    app.include_router(videos_api(queue, served))
-    app.include_router(models_api(served))
-    app.include_router(studio_api(queue, served))
+    app.include_router(videos_api(queue, model))
+    app.include_router(models_api(model))
+    app.include_router(studio_api(queue, model))
 
     @app.get("/health")
     def health() -> JSONResponse:

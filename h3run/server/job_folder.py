@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from h3run.record.outputs import RunFiles
+from h3run.record.run_files import RunFiles
 from h3run.runner.job import Job, prepare
 from h3run.runner.take import cut_video, prepare_take
 from h3run.schedule.timeline import Defaults

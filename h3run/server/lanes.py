@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from h3run.documents import validate
 from h3run.errors import InputError
-from h3run.record.frames import first_shown
-from h3run.record.outputs import RunFiles
+from h3run.media.frames import first_shown
 from h3run.record.record import Parent
+from h3run.record.run_files import RunFiles
 from h3run.runner.take import segments_of
 from h3run.schedule.explain import losses_by_place
 from h3run.schedule.grid import FPS

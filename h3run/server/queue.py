@@ -16,8 +16,8 @@ from typing import Any, Literal
 from h3run import limits
 from h3run.caches import PASSES
 from h3run.errors import InputError
-from h3run.record.outputs import RunFiles
-from h3run.record.workspace import Workspace
+from h3run.outputs.workspace import Workspace
+from h3run.record.run_files import RunFiles
 from h3run.server.disk import has_space, own_folder_in
 from h3run.server.job_folder import JobFolder
 

@@ -12,7 +12,7 @@ from fastapi import Path as PathPart
 from fastapi.responses import JSONResponse, Response
 
 from h3run import limits
-from h3run.loader.layouts import MINI
+from h3run.loader.model_files import MINI
 from h3run.schedule import grid
 from h3run.schedule.first_frame import first_frame_notes, load_first_frame
 from h3run.schedule.keys import KEYS, MOTIONS, PANS, PRESETS, TILTS
@@ -20,17 +20,17 @@ from h3run.schedule.planner import plan
 from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import ImageFile, Timeline
 from h3run.server.admission import check_length
-from h3run.server.answers import RouteWithHead, apart, completed_entry, folder_of, is_out_of_space, small_file
 from h3run.server.job_folder import publish
 from h3run.server.lanes import for_editing, lanes_of, timeline_of
+from h3run.server.model_info import ModelInfo
 from h3run.server.orders import timeline_fields
 from h3run.server.queue import Queue
-from h3run.server.served import Served
+from h3run.server.responses import RouteWithHead, apart, completed_entry, folder_of, is_out_of_space, small_file
 
 _KEY_WORDS = MOTIONS | TILTS | PANS | {"F": "pans sharply"}
 
 
-def studio_api(queue: Queue, served: Served) -> APIRouter:
+def studio_api(queue: Queue, model: ModelInfo) -> APIRouter:
     router = APIRouter(prefix="/v1", route_class=RouteWithHead)
     planning, decoding, judging = apart(2), apart(1), apart(1)
 
@@ -40,12 +40,12 @@ def studio_api(queue: Queue, served: Served) -> APIRouter:
         worker = queue.worker_state
         return JSONResponse(
             {
-                "model": served.name,
-                "notice": served.notice,
-                "has_own_scene": served.name == MINI,
+                "model": model.name,
+                "notice": model.notice,
+                "has_own_scene": model.name == MINI,
                 "loading": None if "is_ready" in worker else worker.get("stage", "start"),
                 "is_disk_full": is_out_of_space(queue),
-                "defaults": served.defaults.model_dump(),
+                "defaults": model.defaults.model_dump(),
                 "fps": grid.FPS,
                 "pass_frames": grid.TRAINED_FRAMES,
                 "most_seconds": limits.JOB_SECONDS,
@@ -59,7 +59,7 @@ def studio_api(queue: Queue, served: Served) -> APIRouter:
         request: Request, kept_frames: Annotated[int, Query(ge=0)] = 0, lanes: bool = False
     ) -> Response:
         def planned(content: bytes) -> str:
-            made = plan(_timeline_without_image(content).with_defaults(served.defaults), kept_frames=kept_frames)
+            made = plan(_timeline_without_image(content).with_defaults(model.defaults), kept_frames=kept_frames)
             return (lanes_of(made) if lanes else made).model_dump_json()
 
         body = await request.body()
@@ -80,9 +80,9 @@ def studio_api(queue: Queue, served: Served) -> APIRouter:
         """As the model will see it."""
 
         def fitted() -> dict[str, Any]:
-            size = load_timeline({"preset": "still"}, width=width, height=height).with_defaults(served.defaults)
+            size = load_timeline({"preset": "still"}, width=width, height=height).with_defaults(model.defaults)
             check_length(size)
-            image = load_first_frame(ImageFile(body), size.size(served.defaults))
+            image = load_first_frame(ImageFile(body), size.size(model.defaults))
             image.save(content := io.BytesIO(), "PNG", compress_level=1)
             return {
                 "png": base64.b64encode(content.getvalue()),
@@ -111,7 +111,7 @@ def studio_api(queue: Queue, served: Served) -> APIRouter:
     @router.get("/videos/{video}/evaluation")
     async def evaluation(video: str) -> Response:
         def judged() -> Response:
-            from h3run.experiment.evaluate import evaluate
+            from h3run.verdicts.evaluate import evaluate
 
             files = queue.files(completed_entry(queue, video).id)
             if path.exists():

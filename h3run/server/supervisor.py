@@ -10,7 +10,7 @@ from functools import partial
 from filelock import FileLock
 
 from h3run.errors import Cancelled
-from h3run.model.processes import HAS_SPEAKER
+from h3run.parallel.processes import HAS_SPEAKER
 from h3run.progress import log, stop_if
 from h3run.server.disk import has_space, outlasting_a_full_disk
 from h3run.server.queue import Queue

@@ -9,12 +9,12 @@ from fastapi.responses import FileResponse, JSONResponse, Response
 
 from h3run.documents import Model, validate
 from h3run.server.admission import admit_shot, admit_take
-from h3run.server.answers import RouteWithHead, apart, completed_entry, entry_of, small_file
 from h3run.server.forms import read_fields
 from h3run.server.job_folder import JobFolder
+from h3run.server.model_info import ModelInfo
 from h3run.server.orders import ShotOrder, TakeOrder, parsed
 from h3run.server.queue import Entry, Queue
-from h3run.server.served import Served
+from h3run.server.responses import RouteWithHead, apart, completed_entry, entry_of, small_file
 
 _MOST_LISTED = 1000
 
@@ -33,21 +33,21 @@ def resource(entry: Entry) -> dict[str, Any]:
     return head | {"jobs_ahead": entry.jobs_ahead} | state | times | entry.facts
 
 
-def videos_api(queue: Queue, served: Served) -> APIRouter:
+def videos_api(queue: Queue, model: ModelInfo) -> APIRouter:
     router, admitting = APIRouter(prefix="/v1/videos", route_class=RouteWithHead), apart(2)
 
     @router.post("")
     async def create(request: Request) -> JSONResponse:
         await to_thread.run_sync(queue.require_room)
         given = await read_fields(request)
-        return JSONResponse(resource(await admitting(lambda: admit_shot(queue, served, _order(ShotOrder, given)))))
+        return JSONResponse(resource(await admitting(lambda: admit_shot(queue, model, _order(ShotOrder, given)))))
 
     @router.post("/extensions")
     async def extend(request: Request) -> JSONResponse:
         def admit() -> Entry:
             order = _order(TakeOrder, given)
             completed_entry(queue, order.video)
-            return admit_take(queue, served, order)
+            return admit_take(queue, model, order)
 
         await to_thread.run_sync(queue.require_room)
         given = await read_fields(request)
@@ -90,18 +90,18 @@ def videos_api(queue: Queue, served: Served) -> APIRouter:
     return router
 
 
-def models_api(served: Served) -> APIRouter:
+def models_api(model: ModelInfo) -> APIRouter:
     router = APIRouter(prefix="/v1/models", route_class=RouteWithHead)
-    described = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "h3run"}
+    described = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "h3run"}
 
     @router.get("")
     def listing() -> JSONResponse:
         return JSONResponse({"object": "list", "data": [described]})
 
-    @router.get("/{model}")
-    def retrieve(model: str) -> JSONResponse:
-        if model != served.name:
-            raise HTTPException(404, f"this server's model is {served.name!r}, not {model!r:.60}")
+    @router.get("/{name}")
+    def retrieve(name: str) -> JSONResponse:
+        if name != model.name:
+            raise HTTPException(404, f"this server's model is {model.name!r}, not {name!r:.60}")
         return JSONResponse(described)
 
     return router

@@ -13,17 +13,17 @@ from PIL import Image
 
 from h3run.caches import PASSES, TENSORS
 from h3run.errors import Cancelled, H3RunError, InputError, RunError
+from h3run.media.video import Frames
 from h3run.progress import Progress, log, stop_if
-from h3run.record.outputs import Saving
 from h3run.record.record import before_any_path
-from h3run.record.video import Frames
+from h3run.record.run_files import Saving
 from h3run.runner.failures import explain_failure
 from h3run.runner.runner import Runner
 from h3run.runner.store import StoredPass
 from h3run.server.disk import outlasting_a_full_disk
 from h3run.server.job_folder import JobFolder, publish
+from h3run.server.model_info import ModelInfo
 from h3run.server.queue import Queue
-from h3run.server.served import Served
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 _SECONDS_BETWEEN_SKETCHES = 0.25
@@ -45,13 +45,13 @@ def work(queue: Queue, runner_options: dict[str, Any], progress: Progress, stopp
         with suppress(OSError):  # the log may be on the full disk
             progress(stage, done, total)
 
-    PASSES.root, served = queue.own_folder, Served.of(runner_options)
+    PASSES.root, model = queue.own_folder, ModelInfo.of(runner_options)
     files_id = None
     with suppress(H3RunError, OSError):  # the runner says better what is wrong
-        files_id = served.files_id()
+        files_id = model.files_id()
     runner = Runner(**runner_options, progress=loading)
-    model_ids = [served.hash_id(runner.build), f"name:{served.name}"]
-    if files_id == served.files_id():  # so these are the files that were hashed
+    model_ids = [model.hash_id(runner.build), f"name:{model.name}"]
+    if files_id == model.files_id():  # so these are the files that were hashed
         model_ids.append(files_id)
     runner.load()
     if others := queue.open_for(model_ids, {"configs": str(runner.model.description.configs.folder)}):

@@ -1,0 +1,1 @@
+"""Reading, joining and writing video and sound."""

@@ -1,0 +1,1 @@
+"""Where weights wait, and streaming them to the device."""

@@ -1,0 +1,1 @@
+"""Tensors from every kind of weight file, and LoRAs."""

@@ -1,0 +1,1 @@
+"""The processes that share a run, and the calls between them."""

@@ -1,0 +1,103 @@
+"""What a video does at each frame. Only a few frames are in memory at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h3run.media.frames import at_our_rate, first_shown
+from h3run.progress import Progress, silent
+from h3run.schedule.grid import FPS
+from h3run.verdicts.camera import Floats, camera_motion
+from h3run.verdicts.flow import flow_between
+from h3run.verdicts.tracks import Grey, follow
+
+_LONGER_SIDE = 480
+_MOST_FRAMES_IN_A_FIT = 18
+_NEIGHBOURS = 4
+_LEAST_TEXTURE_AT_A_CUT = 0.15
+_LEAST_JUMP, _JUMP_AGAINST_NEIGHBOURS = 0.012, 5
+_LEAST_MOVEMENT_AROUND_A_PAUSE = 0.001
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A row for each frame: how the picture got there from the one before. Frame 0's is empty."""
+
+    flow: Floats  # [frames, (right, down, growth)], in picture widths
+    camera: Floats  # [frames, (pan left, tilt up, left, forward)] a second. Not a number where nothing was followed
+    is_flat: NDArray[np.bool_]
+    texture: Floats
+    movement: Floats  # of the faster corners, in lengths of the picture's longer side
+    width: int
+
+    def cuts(self) -> list[int]:
+        """The frames that do not follow from the one before, although their neighbours do."""
+        is_lost = np.isnan(self.movement) & (self.texture >= _LEAST_TEXTURE_AT_A_CUT)
+        cuts = []
+        for frame in np.flatnonzero(is_lost | (self.movement > _LEAST_JUMP)).tolist():
+            around = self._around(frame)
+            if np.isfinite(around).sum() >= max(len(around) - 1, 1):  # a stray frame has a cut on either side
+                usual = np.sort(around[np.isfinite(around)])[-2:][0]
+                if is_lost[frame] or self.movement[frame] > _JUMP_AGAINST_NEIGHBOURS * usual:
+                    cuts.append(frame)
+        return cuts
+
+    def slowing_at(self, join: int) -> float:
+        """The movement where a pass begins, as a share of that around it. 1 if there is none to compare with."""
+        usual, own = np.median(self._around(join)), self.movement[join : join + 2].min()
+        return float(own / usual) if usual > _LEAST_MOVEMENT_AROUND_A_PAUSE and np.isfinite(own) else 1
+
+    def _around(self, frame: int) -> Floats:
+        before, after = slice(max(frame - _NEIGHBOURS, 1), frame), slice(frame + 1, frame + 1 + _NEIGHBOURS)
+        return np.r_[self.movement[before], self.movement[after]]
+
+
+def measure(video: Path, frames: int, changes: Iterable[int] = (), progress: Progress = silent) -> Measured:
+    """`changes` are frames at which the motion may change. No fit reaches across one, where it could cancel out."""
+    width, height = first_shown(video).size
+    measured = Measured(
+        flow=np.zeros((frames, 3)),
+        camera=np.full((frames, 4), np.nan),
+        is_flat=np.zeros(frames, bool),
+        texture=np.zeros(frames),
+        movement=np.full(frames, np.nan),
+        width=width,
+    )
+    pictures = _greys(video, width, height)
+    window = [next(pictures)]
+    with ThreadPoolExecutor(1) as beside:
+        for start, end in pairwise(_window_edges(frames, changes)):
+            progress("measure", start - 1, frames - 1)
+            window = [window[-1], *islice(pictures, end - start)]
+            flow = beside.submit(flow_between, window)
+            _follow_the_camera(window, measured, start)
+            measured.flow[start:end] = flow.result()
+    progress("measure", frames - 1, frames - 1)
+    return measured
+
+
+def _follow_the_camera(window: list[Grey], into: Measured, start: int) -> None:
+    for tracks in follow(window):
+        motion, rows = camera_motion(tracks), slice(start, start := start + len(tracks.places) - 1)
+        into.camera[rows], into.is_flat[rows], into.texture[rows] = motion.steps * FPS, motion.is_flat, tracks.texture
+        if tracks.places.size:
+            into.movement[rows] = np.percentile(np.linalg.norm(np.diff(tracks.places, axis=0), axis=2), 70, axis=1)
+
+
+def _window_edges(frames: int, changes: Iterable[int]) -> Iterator[int]:
+    for start, end in pairwise(sorted({1, frames, *(frame for frame in changes if 1 < frame < frames)})):
+        count = math.ceil((end - start) / _MOST_FRAMES_IN_A_FIT)
+        yield from (start + (end - start) * index // count for index in range(count))
+    yield frames
+
+
+def _greys(video: Path, width: int, height: int) -> Iterator[Grey]:
+    scale = min(1, _LONGER_SIDE / max(width, height))
+    size = max(round(width * scale), 16), max(round(height * scale), 16)
+    return (shown.pixels(size, "gray") for shown in at_our_rate(video))
