@@ -9,10 +9,11 @@ from support import ROOT, segments
 
 import h3run
 from h3run.media.frames import read_frames
-from h3run.schedule.keys import PRESETS
+from h3run.schedule.keys import PRESETS, clause_for
 from h3run.verdicts.criteria import Criteria
 from h3run.verdicts.judge import asked_of, judge
 from h3run.verdicts.measure import measure
+from h3run.verdicts.passes import judge_pass
 
 FRAMES = 28
 ACTIONS = [*(keys.replace("+", "") for keys in PRESETS.values()), "WJ", "WD", "SL"]
@@ -100,3 +101,12 @@ def test_the_turn_is_in_degrees_and_the_travel_has_a_heading(tmp_path):
     turning, walking = h3run.evaluate(video, segments((0, 26, "JF"), (26, 52, "WD"), unit="frames")).stretches
     assert turning.motion.pan_left == pytest.approx(36, rel=0.2) and turning.verdict == walking.verdict == "pass"
     assert walking.motion.heading == pytest.approx(-45, abs=10) and abs(walking.motion.pan_left) < 1
+
+
+def test_a_pass_is_judged_in_memory_and_the_nearer_miss_scores_higher():
+    def judged(*parts):
+        return judge_pass(filmed(("J", 32), ("", 16)), [clause_for(frozenset(k)) for k, n in parts for _ in range(n)])
+
+    right, near, far = judged(("J", 32), ("", 16)), judged(("J", 28), ("L", 20)), judged(("L", 28), ("W", 20))
+    assert [right[0], near[0], far[0]] == ["pass", "fail", "fail"] and right[1] > near[1] > far[1]
+    assert judge_pass(filmed(("J", 32), ("", 16))[:1], [None]) == ("undecidable", 0)

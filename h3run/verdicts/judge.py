@@ -110,6 +110,10 @@ def asked_of(plan: Plan, video_frames: int, criteria: Criteria) -> list[Asked]:
     clauses = [slot.clause if slot else None for slot in plan.frame_slots()[:video_frames]]
     if SLOT_FRAMES < video_frames < plan.num_frames:  # what follows its end may have been moved to a slot's start
         clauses[-SLOT_FRAMES:] = [clauses[-SLOT_FRAMES - 1]] * SLOT_FRAMES
+    return stretches_of(clauses, video_frames, criteria)
+
+
+def stretches_of(clauses: Sequence[str | None], video_frames: int, criteria: Criteria) -> list[Asked]:
     stretches, start, transition = [], 0, criteria.transition_frames
     for clause, frames in groupby(clauses):
         end = start + len(list(frames))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -58,9 +59,11 @@ class Measured:
         return np.r_[self.movement[before], self.movement[after]]
 
 
-def measure(video: Path, frames: int, changes: Iterable[int] = (), progress: Progress = silent) -> Measured:
+def measure(
+    video: Path | NDArray[np.uint8], frames: int, changes: Iterable[int] = (), progress: Progress = silent
+) -> Measured:
     """`changes` are frames at which the motion may change. No fit reaches across one, where it could cancel out."""
-    width, height = first_shown(video).size
+    width, height = first_shown(video).size if isinstance(video, Path) else (video.shape[2], video.shape[1])
     measured = Measured(
         flow=np.zeros((frames, 3)),
         camera=np.full((frames, 4), np.nan),
@@ -97,7 +100,10 @@ def _window_edges(frames: int, changes: Iterable[int]) -> Iterator[int]:
     yield frames
 
 
-def _greys(video: Path, width: int, height: int) -> Iterator[Grey]:
+def _greys(video: Path | NDArray[np.uint8], width: int, height: int) -> Iterator[Grey]:
     scale = min(1, _LONGER_SIDE / max(width, height))
     size = max(round(width * scale), 16), max(round(height * scale), 16)
-    return (shown.pixels(size, "gray") for shown in at_our_rate(video))
+    if isinstance(video, Path):
+        return (shown.pixels(size, "gray") for shown in at_our_rate(video))
+    greys = (cv2.cvtColor(np.ascontiguousarray(frame), cv2.COLOR_RGB2GRAY) for frame in video)
+    return (np.asarray(cv2.resize(grey, size, interpolation=cv2.INTER_AREA), np.uint8) for grey in greys)
