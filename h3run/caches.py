@@ -18,12 +18,12 @@ from h3run.resources import cache_folder, free_disk_bytes
 _DEFAULT_GIB = 20
 _SPARE_DISK_BYTES = 2**30  # a cache must not take the room that a video needs
 _MARKED_BYTES = 4096
-_LOOKS_IN_A_FILLING = 50  # other processes add to it too
+_SCANS_PER_FILL = 50  # other processes add entries too, so the folder is measured this often as it fills
 
 
 @dataclass
 class Cache:
-    """Each has its own share of the limit, so that a dataset's passes cannot push out what every run needs.
+    """A cache on disk. Each has its own share of the limit, so that a dataset cannot evict what every run needs.
 
     Its folder may be one that the user had already. A file is removed only if it has an entry's name and mark.
     """
@@ -34,8 +34,8 @@ class Cache:
     entry_names: str  # a regular expression for an entry's path within the folder
     mark: bytes = b""  # what every entry has near its start
     is_private: bool = False
-    root: Path | None = None  # in place of the usual one
-    _unseen_bytes = math.inf  # added since it was last measured
+    root: Path | None = None  # in place of the usual cache folder
+    _unseen_bytes = math.inf  # added since the folder was last measured
 
     @property
     def folder(self) -> Path:
@@ -58,14 +58,14 @@ class Cache:
         return folder
 
     def used(self, name: str) -> Path:
-        """Where an entry would be. It is now the last to be dropped."""
+        """The path of an entry, which is marked as the most recently used."""
         path = self.opened() / name
         with suppress(OSError):
             os.utime(path)
         return path
 
     def add(self, name: str, size: int, write: Callable[[Path], object]) -> None:
-        """If there is room."""
+        """Store an entry, unless the cache's limit or the disk leaves no room for it."""
         with suppress(OSError):
             if size <= min(self.limit_bytes - self._slack_bytes, free_disk_bytes(self.folder) - _SPARE_DISK_BYTES):
                 with whole_file(self.opened() / name) as scratch:
@@ -78,7 +78,7 @@ class Cache:
         return [status.st_size for path, status in self._entries() if self._has_mark(path)]
 
     def trim(self) -> None:
-        """Drop the least recently used, until there is room for what may come before the next look."""
+        """Drop the least recently used, until there is room for what may be added before the next scan."""
         entries = sorted(self._entries(), key=lambda entry: max(entry[1].st_atime_ns, entry[1].st_mtime_ns))
         total = sum(status.st_size for _, status in entries)
         for path, status in entries:
@@ -102,7 +102,7 @@ class Cache:
 
     @property
     def _slack_bytes(self) -> int:
-        return self.limit_bytes // _LOOKS_IN_A_FILLING
+        return self.limit_bytes // _SCANS_PER_FILL
 
     def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
         """The files with an entry's name. Hidden folders hold what is being written."""
@@ -135,7 +135,7 @@ CACHES = (PASSES, TENSORS, COMPILED, DIGESTS)
 
 
 def limit_bytes() -> int:
-    """Of all the caches together."""
+    """The size limit of all the caches together."""
     written = os.environ.get("H3RUN_CACHE_GIB") or _DEFAULT_GIB
     with suppress(ValueError, OverflowError):
         if float(written) >= 0:

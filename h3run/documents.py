@@ -27,7 +27,7 @@ class Document(BaseModel):
     )
 
     OTHER_NAMES: ClassVar[Mapping[str, str]] = {}
-    """What people call some fields, for the hint."""
+    """Other names that people give some fields, for the "did you mean" hint."""
 
     @model_validator(mode="before")
     @classmethod
@@ -109,7 +109,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def _cause(error: json.JSONDecodeError) -> str:
-    """The slips of people who write JSON by hand, which the parser's own words do not name."""
+    """Name the usual mistakes in handwritten JSON, which the parser's own messages do not."""
     before, rest = error.doc[: error.pos], error.doc[error.pos : error.pos + 200]
     if rest.startswith(("//", "/*", "#")):
         return "JSON has no comments; remove this one"

@@ -32,7 +32,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 def move_whole(source: Path, path: Path) -> None:
-    """Once it has its name, it survives a power cut."""
+    """Sync the file before renaming it, so that a power cut cannot leave a partial one at `path`."""
     with source.open("r+b") as written:
         os.fsync(written.fileno())
     source.replace(path)
@@ -49,7 +49,7 @@ def file_sha256(path: Path) -> str:
 
 
 def arrays_sha256(*arrays: Any) -> str:
-    """Of numpy arrays' values."""
+    """The hash of numpy arrays' values."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(array.ravel())

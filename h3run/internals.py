@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# These give the log-sum-exp, which the public attention function drops.
+# These operators give the log-sum-exp, which the public attention function drops.
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
@@ -17,7 +17,7 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
 
 
 def allow_graphs(count: int) -> None:
-    """Past this many for one function, torch quietly stops compiling it."""
+    """Raise the limit of graphs for one function, past which torch quietly stops compiling it."""
     torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
 
 
@@ -60,5 +60,5 @@ def stitch_tiles(vae: Any, rows: list[list[Tensor]], y_overlaps: list[int], x_ov
     return vae._stitch_tiles(rows, y_overlaps, x_overlaps)
 
 
-def blend_clips(vae: Any, earlier: Tensor, later: Tensor) -> Tensor:
+def blend_chunks(vae: Any, earlier: Tensor, later: Tensor) -> Tensor:
     return vae._blend(earlier, later, vae.frame_overlap, dim=2)

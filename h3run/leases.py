@@ -58,7 +58,7 @@ def leased(folder: Path, mode: int = 0o777) -> Iterator[Path]:
 
 
 def is_held(folder: Path) -> bool:
-    """If its holder is on another machine and has gone quiet, this waits until the lease is renewed or expires."""
+    """Whether the holder lives. For a quiet one on another machine, wait until the lease is renewed or expires."""
     if (lives := _holder_lives(folder)) is not None:
         return lives
     with suppress(FileNotFoundError):
@@ -78,7 +78,7 @@ def is_held(folder: Path) -> bool:
 
 
 def remove_abandoned(parent: Path) -> None:
-    """The scratch folders that killed processes left. It never waits."""
+    """Remove the scratch folders that killed processes left, without waiting for any lease."""
     for folder in leases_in(parent):
         with suppress(OSError):
             lives = _holder_lives(folder)
@@ -87,7 +87,7 @@ def remove_abandoned(parent: Path) -> None:
 
 
 def _holder_lives(folder: Path) -> bool | None:
-    """None if that cannot be told from this machine."""
+    """Whether the folder's process lives, or None if this machine cannot tell."""
     import psutil
 
     name = _NAME.fullmatch(folder.name)
@@ -97,7 +97,7 @@ def _holder_lives(folder: Path) -> bool | None:
         process = psutil.Process(int(name["pid"]))
         if process.status() == psutil.STATUS_ZOMBIE:
             return False
-        # Another start time means that the number was used again, or only that the clock was set.
+        # Another start time means that the pid was reused, or only that the clock was set.
         return True if round(process.create_time()) == int(name["started"]) else None
     except psutil.NoSuchProcess:
         return False
@@ -107,15 +107,15 @@ def _holder_lives(folder: Path) -> bool | None:
 
 @cache  # a lease's name must stay the same if the clock is set
 def _start_time(pid: int) -> int:
-    import psutil  # planning has no use for it
+    import psutil  # here, so that planning starts quickly
 
     return round(psutil.Process(pid).create_time())
 
 
 @cache
 def _machine() -> str:
-    """The same only where a process number means the same. Containers may share a host name, and so may nodes."""
+    """An id of this pid namespace. The host name is not enough: containers may share one, and so may nodes."""
     facts = [socket.gethostname()]
-    with suppress(OSError):  # Linux has these
+    with suppress(OSError):  # only Linux has these files
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -6,24 +6,24 @@ from pathlib import Path
 from h3run.errors import InputError, RunError
 from h3run.files import file_sha256
 from h3run.loader import hub
-from h3run.loader.download import WHOLE_DOWNLOAD_BYTES, compact_files, config_files, download, layout_listing
+from h3run.loader.download import WHOLE_DOWNLOAD_BYTES, compact_files, config_files, download, pinned_listing
 from h3run.loader.folder import FL2VA, needed_files
-from h3run.loader.model_files import COMPACT, MINI, ModelFiles, in_diffusers_layout, in_fl2va_layout, of_single_files
+from h3run.loader.model_files import COMPACT, MINI, ModelFiles, of_diffusers_folder, of_fl2va_folder, of_single_files
 from h3run.loader.pin import load_pin
 from h3run.progress import silent
 
 
 def cached_pinned() -> ModelFiles:
-    """In the diffusers layout, or else as FL2VA/, which those who have run upstream have."""
+    """The pinned model's diffusers folders, or else its FL2VA/, which upstream's users have already."""
     folder = hub.snapshot_folder(load_pin().base)
     if not folder.is_dir():
         raise _not_cached("the pinned model")
     if any(folder.glob(f"{FL2VA}/*/*.safetensors")):
         with suppress(InputError, RunError):
-            return in_diffusers_layout(folder, _whole(folder, fl2va=False))
+            return of_diffusers_folder(folder, _whole(folder, fl2va=False))
         names = [name.removeprefix(f"{FL2VA}/") for name in _whole(folder, fl2va=True)]
-        return in_fl2va_layout(folder / FL2VA, names)
-    return in_diffusers_layout(folder, _whole(folder, fl2va=False))
+        return of_fl2va_folder(folder / FL2VA, names)
+    return of_diffusers_folder(folder, _whole(folder, fl2va=False))
 
 
 def cached_compact() -> ModelFiles:
@@ -52,16 +52,16 @@ def mismatch(path: Path) -> RunError:
 
 
 def _whole(folder: Path, fl2va: bool) -> list[str]:
-    """The names of one layout's files, if all are there."""
+    """The names of one packaging's files. Raises unless all are cached whole."""
 
     def all_present(names: list[str]) -> list[str]:
         if missing := [name for name in names if not (folder / name).is_file()]:
             raise _not_cached(f"the pinned model's {missing[0]}")
         return names
 
-    listing = layout_listing(fl2va)
+    listing = pinned_listing(fl2va)
     for name in all_present([name for name in listing if not name.endswith(".safetensors")]):
-        if not listing[name].matches(folder / name, file_sha256(folder / name)):  # now, since they are read first
+        if not listing[name].matches(folder / name, file_sha256(folder / name)):  # configs are read before hashing
             raise mismatch(folder / name)
     names = all_present(needed_files(folder, listing))
     for name in names:

@@ -1,4 +1,4 @@
-"""What can be said of a model before its weights are found. Planning uses this, so it leaves the Hub's client alone."""
+"""What can be said of a model before its weights are found. For planning, so it imports no Hub client."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -13,9 +13,9 @@ EXTRA_PATHS_FILE = "extra_model_paths.yaml"
 
 
 class _Part(NamedTuple):
-    folders: tuple[str, ...]  # which are also its keys in extra_model_paths.yaml
-    name: str  # a pattern, as the next is
-    not_meant: str  # Ref2VA, and the other parts where one folder serves for all
+    folders: tuple[str, ...]  # these are also the part's keys in extra_model_paths.yaml
+    name: str  # a pattern for its files' names
+    not_meant: str  # a pattern for Ref2VA, and for other parts that share its folder
 
 
 _PARTS = {
@@ -27,7 +27,7 @@ _PARTS = {
 
 
 def candidates(folder: Path, part: str) -> list[Path]:
-    """Each usable file once. With none, one that only looks right, such as a GGUF file, to be refused by its name."""
+    """A part's usable files. With none, one unusable match, such as a GGUF file, so that the error can name it."""
     unusable = []
     for places_of in (_own_places, _extra_places):
         found = sorted(path for place in places_of(folder, part) for path in _files_of(part, place))
@@ -85,7 +85,7 @@ def _files_of(part: str, place: Path) -> Iterator[Path]:
 
 
 def _walk(folder: Path, above: set[Path], seen: set[Path]) -> Iterator[Path]:
-    """Each folder once. Links are followed, but not back up, where the other parts or the whole disk would be."""
+    """The files below a folder. Links are followed, but not upwards, which could lead to the whole disk."""
     if (real := _real(folder)) in above or real in seen:
         return
     seen.add(real)

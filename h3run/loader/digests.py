@@ -20,7 +20,7 @@ _SETTLED_NS = 2 * 10**9  # a file this fresh could change again without its time
 
 
 def version_of(status: os.stat_result) -> tuple[int, int, int, int]:
-    """Changes whenever a file's content could have."""
+    """A file's version, which changes whenever its content could have changed."""
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -31,7 +31,7 @@ class PinnedFile:
 
     @property
     def path(self) -> Path:
-        """One that only its hash pins may be under any revision."""
+        """Its place in the cache. A file that is pinned only by its hash may be under any revision."""
         snapshot = hub.snapshot_folder(self.repository)
         found = snapshot.parent.glob(f"*/{self.name}") if self.repository.revision == "main" else []
         best = max(found, key=lambda path: (path.resolve() == self._blob.resolve(), self._is_whole(path)), default=None)
@@ -43,11 +43,11 @@ class PinnedFile:
 
     @property
     def missing_bytes(self) -> int:
-        """Nothing, too, if the cache has the same content under another revision: the client then only links to it."""
+        """The bytes to fetch: none if another revision has the same content, since the client then only links to it."""
         return 0 if self.is_here or self._is_whole(self._blob) else self.listed.size or 0
 
     def fetch(self) -> None:
-        """Replaces whatever is in the cache."""
+        """Download the file, replacing any cached copy."""
         if self.repository.revision == "main":
             hub.require_unchanged(self.repository, self.name, self.listed)
         if is_damaged := self.path.exists():
@@ -65,17 +65,17 @@ class PinnedFile:
 
 
 def files_of(model: str | None) -> list[PinnedFile]:
-    """Of the pinned or the compact model, with H3-World's LoRA. The pinned one is FL2VA/ if more of that is cached."""
+    """The pinned or compact model's files, and H3-World's LoRA. FL2VA/ is chosen if more of that is cached."""
     pin = load_pin()
     if model == COMPACT:
         return [PinnedFile.of(pin.lora), *config_files(), *compact_files().values()]
-    layouts: list[list[PinnedFile]] = []
+    packagings: list[list[PinnedFile]] = []
     if any(hub.snapshot_folder(pin.base).parent.glob(f"*/{FL2VA}/*/*.safetensors")):
         with suppress(RunError):
-            layouts += filter(None, [_layout_files(fl2va=True)])
-    if not layouts or missing_bytes(layouts[0]):
-        layouts.insert(0, _layout_files(fl2va=False))
-    return [PinnedFile.of(pin.lora), *min(layouts, key=missing_bytes)]
+            packagings += filter(None, [_packaging_files(fl2va=True)])
+    if not packagings or missing_bytes(packagings[0]):
+        packagings.insert(0, _packaging_files(fl2va=False))
+    return [PinnedFile.of(pin.lora), *min(packagings, key=missing_bytes)]
 
 
 def compact_files() -> dict[str, PinnedFile]:
@@ -87,15 +87,15 @@ def config_files() -> list[PinnedFile]:
     return [PinnedFile(base, name, listed) for name, listed in hub.listing(base).items() if is_config(name)]
 
 
-def layout_listing(fl2va: bool) -> hub.Listing:
-    """The pinned model's files in one of its two layouts."""
+def pinned_listing(fl2va: bool) -> hub.Listing:
+    """The pinned model's files in one of its two packagings: diffusers folders or FL2VA/."""
     listing = hub.listing(load_pin().base, covering=FL2VA if fl2va else "")
     return {name: listed for name, listed in listing.items() if is_fl2va(name) == fl2va}
 
 
-def _layout_files(fl2va: bool) -> list[PinnedFile]:
-    """Fetches the tensor indexes, a few hundred kB, because they tell which shards are never read."""
-    base, listing = load_pin().base, layout_listing(fl2va)
+def _packaging_files(fl2va: bool) -> list[PinnedFile]:
+    """The files that a run reads. This fetches the small tensor indexes, which tell the shards that it never does."""
+    base, listing = load_pin().base, pinned_listing(fl2va)
     for index in (PinnedFile(base, name, listing[name]) for name in filter(is_index, listing)):
         if not index.is_here or not index.listed.matches(index.path, file_sha256(index.path)):
             index.fetch()
@@ -107,7 +107,7 @@ def missing_bytes(files: Iterable[PinnedFile]) -> int:
 
 
 def download(files: list[PinnedFile], progress: Progress) -> None:
-    """What is here already is kept, unless its hash is wrong."""
+    """Fetch the files that are missing from the cache, and those whose hash is wrong."""
     needed, free = missing_bytes(files), free_disk_bytes(files[0].path)
     if needed > free:
         raise RunError(

@@ -1,4 +1,4 @@
-"""A model folder in the diffusers layout, or MiniMax's FL2VA/: which of its files a run reads, and its configs."""
+"""A model folder in diffusers' packaging, or MiniMax's FL2VA/: which of its files a run reads, and its configs."""
 
 import json
 import os
@@ -49,7 +49,7 @@ class Configs:
 
     @classmethod
     def of_fl2va(cls, folder: Path) -> Self:
-        """diffusers' defaults are the real model's, but for the latents' statistics."""
+        """Read FL2VA/'s configs. diffusers' defaults are the real model's, except for the latents' statistics."""
         try:
             parts = {"transformer": {}, "text_encoder": read_json(folder / "text_encoder/config.json")}
             for part, name in (("vae", "video_vae"), ("audio_vae", "audio_vae")):
@@ -74,7 +74,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_gguf(path: Path) -> bool:
-    """By its content, since people rename them to get past a file picker."""
+    """Judged by content, since people rename GGUF files to get past a file picker."""
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
@@ -82,7 +82,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def is_model_file(name: str) -> bool:
-    """Names are as in MiniMax's repository, with the diffusers layout at its root."""
+    """Whether a name in MiniMax's repository, which has the diffusers folders at its root, is a model's file."""
     path = PurePosixPath(name)
     folders = (*CONFIG_FILES, *(f"{FL2VA}/{folder}" for folder in FL2VA_FOLDERS))
     is_in_a_part = str(path.parent) in folders and path.suffix in _READ_SUFFIXES and not path.name.startswith(".")
@@ -98,7 +98,7 @@ def is_index(name: str) -> bool:
 
 
 def is_config(name: str) -> bool:
-    """Whether it is one of the diffusers layout's small files, which serve for weights in any layout."""
+    """Whether a name is one of the diffusers folders' small files, which serve for weights in any packaging."""
     return is_model_file(name) and not (is_fl2va(name) or is_index(name) or name.endswith(".safetensors"))
 
 

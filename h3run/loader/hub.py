@@ -71,7 +71,7 @@ def listing(repository: Repository, copy: Path | None = None, covering: str = ""
 
 
 def _clients_listing(tree: Path) -> Listing:
-    """As `hf download` left it. The client's own reader of this file leaves out the SHA-256s."""
+    """The listing that `hf download` stored. The client's own reader of this file leaves out the SHA-256s."""
     return {
         name: Listed(size=file["size"], sha256=file.get("lfs_sha256"), git_sha1=file["blob_id"])
         for name, file in json.loads(tree.read_bytes())["files"].items()
@@ -101,7 +101,7 @@ def fetch(repository: Repository, name: str, again: bool = False) -> Path:
 
 
 def require_unchanged(repository: Repository, name: str, listed: Listed) -> None:
-    """For a file that no revision pins: find out before fetching gigabytes of another."""
+    """Refuse a file that no revision pins if the Hub's has changed, before fetching gigabytes of it."""
     with _advice(repository):
         url = huggingface_hub.hf_hub_url(repository.repo, name, revision=repository.revision)
         etag = huggingface_hub.get_hf_file_metadata(url).etag
@@ -128,7 +128,7 @@ def _explain(error: BaseException, repository: Repository) -> H3RunError:
 
 
 def _what_to_do(error: BaseException, repository: Repository) -> str:
-    """Never with the error's own text, which can hold a signed address."""
+    """Advice for a failed fetch. It leaves out an HTTP error's own text, which can hold a signed address."""
     page, kept = page_of(repository), "Finished files are kept"
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     # To those without access, a gated repository lists its hashes as asterisks.
@@ -165,5 +165,5 @@ def _what_to_do(error: BaseException, repository: Repository) -> str:
 
 
 def _is_from_xet(error: BaseException) -> bool:
-    """Its errors are of built-in types, so only the place that raised one tells."""
+    """Xet raises errors of built-in types, so only the traceback identifies them."""
     return traceback.extract_tb(error.__traceback__)[-1].name == "xet_get" if error.__traceback__ else False

@@ -13,7 +13,7 @@ LoraChoice = str | Path | tuple[str | Path, float]
 
 
 def parse_loras(choices: LoraChoice | Iterable[LoraChoice]) -> list[tuple[str, float]]:
-    """Each one's name or path, and its strength."""
+    """Each LoRA's name or path, and its strength."""
     parsed = []
     for choice in [choices] if isinstance(choices, str | Path) else choices:
         name, strength = choice if isinstance(choice, tuple | list) else _split(str(choice))

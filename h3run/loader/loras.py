@@ -38,7 +38,7 @@ def checkpoint_file(model_folder: Path, checkpoint: str | Path | None) -> Path |
 
 
 def default_checkpoint(model_folder: Path) -> Path:
-    """The model's own, or H3-World's: from where upstream's README has it put, or else from the Hub."""
+    """The model's own LoRA, or H3-World's: from where upstream's README has it put, or else from the Hub."""
     if os.path.lexists(model_folder / LORA_FILE):
         return _existing_checkpoint(model_folder / LORA_FILE)
     pinned = load_pin().lora

@@ -1,4 +1,4 @@
-"""From a folder or a model card to its files, in whichever layout they are. Nothing here asks the Hub."""
+"""From a folder or a model card to its files, in any packaging. Nothing here asks the Hub."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -45,9 +45,9 @@ class Card(Document):
     vae: Path | None = None
     audio_vae: Path | None = None
     configs: Path | None = None
-    """A folder in the diffusers layout, whose small files are used in place of the real model's."""
+    """A diffusers model folder, whose small files are used in place of the real model's."""
     qkv_order: QkvOrder | None = None
-    """Of a transformer under MiniMax's names: head by head as in FL2VA/, or stacked as in ComfyUI's files."""
+    """The rows of a transformer's fused q, k and v: head by head as in FL2VA/, or stacked as in ComfyUI's files."""
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class ModelFiles:
     folder: Path  # where a LoRA of its own would be
     parts: Mapping[str, list[Path]]
     named: Mapping[str, Path]  # all that is read, by its name in MiniMax's repository where it has one
-    configs_folder: Path | None  # in the diffusers layout. None: FL2VA's own configs, or else the pinned ones
+    configs_folder: Path | None  # a diffusers model folder. None: FL2VA's own configs, or else the pinned ones
     fl2va: Path | None = None
     is_comfyui: bool = False
     card: Card = field(default_factory=Card)
 
     @property
     def has_minimax_config(self) -> bool:
-        """For its transformer."""
+        """Whether MiniMax's own config comes with the transformer."""
         return bool(self.fl2va or minimax_config_beside(self.parts["transformer"][0]))
 
     def own_configs(self) -> Configs | None:
@@ -72,7 +72,7 @@ class ModelFiles:
 
     def with_configs(self, folder: Path) -> "ModelFiles":
         if missing := _missing_configs(folder):
-            raise InputError(f"the configs, {folder}, are not in the diffusers layout: they lack {', '.join(missing)}")
+            raise InputError(f"the configs, {folder}, are not a diffusers model folder: they lack {', '.join(missing)}")
         named = {name: path for name, path in self.named.items() if not is_config(name)}
         named |= {name: folder / name for name in filter(is_config, _names_in(folder, CONFIG_FILES))}
         return replace(self, named=named, configs_folder=folder)
@@ -103,27 +103,27 @@ def find_model(model: str | Path) -> ModelFiles:
     if any(getattr(card, part) for part in WEIGHTED):
         files = _single_files(folder, card)
     elif not _missing_configs(folder) and not (fl2va and not any(folder.glob("transformer/*.safetensors"))):
-        files = in_diffusers_layout(folder, _names_in(folder, CONFIG_FILES))
+        files = of_diffusers_folder(folder, _names_in(folder, CONFIG_FILES))
     elif fl2va:
-        files = replace(in_fl2va_layout(fl2va, [FL2VA_INDEX, *_names_in(fl2va, FL2VA_FOLDERS)]), folder=folder)
+        files = replace(of_fl2va_folder(fl2va, [FL2VA_INDEX, *_names_in(fl2va, FL2VA_FOLDERS)]), folder=folder)
     elif (folder / comfyui.EXTRA_PATHS_FILE).is_file() or any(comfyui.candidates(folder, part) for part in WEIGHTED):
         files = _single_files(folder, card)
     elif (folder / "Ref2VA").is_dir():
         raise InputError(_OTHER_MODEL.format(folder / "Ref2VA"))
     else:
         raise InputError(
-            f"{folder} has no FL2VA/, none of ComfyUI's MiniMax-H3 files, and is not a model in the diffusers layout: "
+            f"{folder} has no FL2VA/, none of ComfyUI's MiniMax-H3 files, and is not a diffusers model folder: "
             f"it lacks {', '.join(_missing_configs(folder))}"
         )
     return files.with_card(card)
 
 
-def in_diffusers_layout(folder: Path, names: list[str]) -> ModelFiles:
+def of_diffusers_folder(folder: Path, names: list[str]) -> ModelFiles:
     named = _present(folder, list(filter(is_model_file, names)))
     return ModelFiles(folder, {part: _shards(folder / part, named) for part in WEIGHTED}, named, folder)
 
 
-def in_fl2va_layout(folder: Path, names: list[str]) -> ModelFiles:
+def of_fl2va_folder(folder: Path, names: list[str]) -> ModelFiles:
     _refuse_ref2va(folder)
     found = _present(folder, [name for name in names if is_model_file(f"{FL2VA}/{name}")])
     parts = {part: _shards(folder / place, found) for part, place in FL2VA_PARTS.items()}
@@ -132,7 +132,7 @@ def in_fl2va_layout(folder: Path, names: list[str]) -> ModelFiles:
 
 
 def of_single_files(folder: Path, chosen: Mapping[str, Path]) -> ModelFiles:
-    """A part may also be a folder of shards, from either of the other layouts."""
+    """A part may also be a folder of shards, as diffusers and FL2VA/ have them."""
     parts = {}
     named: dict[str, Path] = {}
     for part, path in chosen.items():
@@ -163,7 +163,7 @@ def _read_card(path: Path) -> Card:
 
 
 def _single_files(folder: Path, card: Card) -> ModelFiles:
-    """Those that the card does not name are looked for as ComfyUI keeps them."""
+    """The parts that the card names, and the rest from where ComfyUI keeps them."""
     candidates = {
         part: [named] if (named := getattr(card, part)) else comfyui.candidates(folder, part) for part in WEIGHTED
     }

@@ -41,7 +41,7 @@ def qkv_order(shards: Sequence[Path], in_card: QkvOrder | None, in_config: bool,
 
 
 def _is_known(file: Path, progress: Progress) -> bool:
-    """Whether it is one of ComfyUI's under another name. Only a file of such a size is worth hashing."""
+    """Whether a file is one of ComfyUI's, renamed. It is hashed only if its size matches one."""
     pin, size = load_pin(), file.stat().st_size
     hashes = [known.sha256 for known in (pin.compact["transformer"], *pin.stacked) if known.size == size]
     return bool(hashes) and sha256_of_files([file], progress)[file] in hashes

@@ -31,7 +31,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Weights:
-    model: str | None  # these two are as a record states them; None is the default
+    model: str | None  # `model` and `checkpoint` are as a record states them; None is the default
     checkpoint: str | None
     files: ModelFiles
     configs: Configs
@@ -65,7 +65,7 @@ class Weights:
         return Identity(json_sha256(files), files, lora_sha256, [digests[lora.path] for lora in self.further], pinned)
 
     def _differing(self, files: Mapping[str, str]) -> list[str]:
-        """Against the Hub's list: files that are changed or extra, and any that the tokenizer lacks."""
+        """The files that differ from the Hub's list: changed, extra, or missing from the tokenizer."""
         fl2va, named = self.files.fl2va, self.files.named
         listing = hub.listing(load_pin().base, fl2va.parent if fl2va else self.files.folder, FL2VA if fl2va else "")
         changed = [name for name in files if name not in listing or not listing[name].matches(named[name], files[name])]

@@ -35,7 +35,7 @@ class _Processor:
 
 
 class Baseline:
-    """`flex` is FlexAttention, compiled on a GPU. Otherwise it is torch's attention with the whole mask."""
+    """Upstream's method. With `flex` it runs FlexAttention, and otherwise torch's attention with the whole mask."""
 
     def __init__(
         self,

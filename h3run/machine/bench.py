@@ -1,4 +1,4 @@
-"""This machine's speed: the product's own pass beside upstream's method, on one model with random weights."""
+"""This machine's speed: h3run's own pass beside upstream's method, on one model with random weights."""
 
 import math
 import statistics
@@ -54,7 +54,7 @@ _BASELINE_WORKING_BYTES = 4 * GIB
 
 @dataclass(frozen=True)
 class Workload:
-    """The default is the clip of upstream's README: 15,946 rows."""
+    """What is timed. The default is the video of upstream's README: 15,946 rows."""
 
     num_frames: int = grid.TRAINED_FRAMES
     prompt_tokens: int = 18
@@ -91,7 +91,7 @@ def run_benchmark(
         configs = random_configs(full_size, is_about_splitting)
         bench = _Bench(folder, hardware, configs, workload, full_size, resident_blocks, progress)
         measured, alone, skipped, failed = {}, {}, {}, {}
-        # The others' errors are measured against the first two.
+        # The baseline and exact go first, since the other profiles' errors are measured against them.
         for name in sorted(methods, key=lambda name: (name != BASELINE, name != DEFAULT_PROFILE)):
             hardware.release_memory()
             try:
@@ -226,7 +226,7 @@ class _Bench:
         return measured
 
     def _share(self, model: Model, processes: int) -> Share:
-        """The first process's, which is a largest."""
+        """Time the first process's share of a step. No other's is larger."""
         group, request, watch, steps = FakeGroup(0, processes), self.request, Stopwatch(model.hardware), []
         with model.hardware.running():
             texts = model.embedder.embed(self.tokens, (), silent)
@@ -241,7 +241,7 @@ class _Bench:
                     velocity(self._noise, 0)
                 steps.append(watch.seconds.pop("step"))
         self._progress(f"a share of {processes}", _SHARE_STEPS, _SHARE_STEPS)
-        seconds = statistics.median(steps[1:])  # the first may compile
+        seconds = statistics.median(steps[1:])  # the first step may compile
         return Share(processes=processes, step_seconds=seconds, exchanged_bytes=group.exchanged_bytes // _SHARE_STEPS)
 
     def _error(self, name: str, values: Tensor, profile: Profile) -> float | None:

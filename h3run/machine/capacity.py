@@ -58,7 +58,7 @@ class Capacity:
 
 
 def capacity(model: str | None, hardware: Hardware, profile: Profile, gpu_memory: Memory | None) -> Capacity:
-    """`model` is None or compact."""
+    """Whether the pinned model (None) or the compact one fits this machine."""
     try:
         files = download.files_of(model)
         missing = download.missing_bytes(files)
@@ -67,7 +67,7 @@ def capacity(model: str | None, hardware: Hardware, profile: Profile, gpu_memory
         missing = download.missing_bytes(download.compact_files().values()) if model else download.WHOLE_DOWNLOAD_BYTES
     placement: Placement | str = "it needs a CUDA card"
     if gpu_memory:
-        placement = place_a_clip(full_size_footprint(model == COMPACT, hardware, profile), gpu_memory)
+        placement = place_default_pass(full_size_footprint(model == COMPACT, hardware, profile), gpu_memory)
     free = free_disk_bytes(snapshot_folder(load_pin().base))
     return Capacity(missing, free, any(is_fl2va(file.name) for file in files), placement)
 
@@ -81,7 +81,7 @@ def full_size_footprint(compact: bool, hardware: Hardware, profile: Profile) -> 
     return footprint_of(blueprint, sources, Loras(loras, blueprint.transformer), hardware, matmul, eight_bit)
 
 
-def place_a_clip(footprint: Footprint, memory: Memory) -> Placement | str:
+def place_default_pass(footprint: Footprint, memory: Memory) -> Placement | str:
     demand = Demand(DEFAULT_CLIP.rows, Defaults().steps)
     try:
         return choose_placement(footprint, demand, memory, range(len(footprint.blocks) + 1))
@@ -90,7 +90,7 @@ def place_a_clip(footprint: Footprint, memory: Memory) -> Placement | str:
 
 
 def choice(pinned: Capacity, compact: Capacity) -> tuple[Literal["ok", "warn"], str]:
-    """The pinned model, unless it does not fit, or its steps would wait for a disk."""
+    """Recommend the pinned model, unless it does not fit, or its steps would wait for a disk."""
     if pinned.will_run and not (pinned.bytes_read_a_step and compact.will_run):
         return "ok", "the pinned model, which computes what upstream computes: `h3run download`"
     if compact.will_run:

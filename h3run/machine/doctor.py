@@ -21,7 +21,7 @@ from h3run.loader.card import is_full_size
 from h3run.loader.model_files import COMPACT, MINI
 from h3run.loader.pin import load_pin
 from h3run.loader.weights import locate
-from h3run.machine.capacity import DEFAULT_CLIP, Capacity, capacity, choice, place_a_clip
+from h3run.machine.capacity import DEFAULT_CLIP, Capacity, capacity, choice, place_default_pass
 from h3run.model.checks import check_attention, check_matmul
 from h3run.model.compiling import COMPILED
 from h3run.model.driver import check_driver
@@ -41,7 +41,7 @@ from h3run.runner.runner import Runner
 Status = Literal["ok", "warn", "fail"]
 Finding = tuple[Status, str]
 
-_SMALL_CLIP = Layout(40, (6, 30), (8, 13, 18, 9, 8, 11, 15), slots=7, rows_high=5, rows_wide=9, audio_steps=37)
+_SMALL_LAYOUT = Layout(40, (6, 30), (8, 13, 18, 9, 8, 11, 15), slots=7, rows_high=5, rows_wide=9, audio_steps=37)
 _HEAD_DIM = 128
 _CACHE_BYTES = 2 * GIB
 
@@ -132,7 +132,7 @@ class Doctor:
     def _kernel(self) -> Finding:
         """The checks that every load makes, at H3-World's sizes on a GPU."""
         hardware, rules = self._hardware, load_patch().rules
-        layout, heads, width = (DEFAULT_CLIP, 56, 5376) if hardware.is_cuda else (_SMALL_CLIP, 4, 128)
+        layout, heads, width = (DEFAULT_CLIP, 56, 5376) if hardware.is_cuda else (_SMALL_LAYOUT, 4, 128)
         kernels = Kernels(hardware, self._profile, rules, _HEAD_DIM)
         with hardware.running():
             check_matmul(kernels, hardware, width, width)
@@ -164,7 +164,9 @@ class Doctor:
             runner = Runner(
                 self._model, str(self._hardware.device), checkpoint=self._checkpoint, profile=self._profile.name
             )
-            placement = place_a_clip(runner.model.footprints[runner.model.kernels.matmul], self._hardware.free_memory())
+            placement = place_default_pass(
+                runner.model.footprints[runner.model.kernels.matmul], self._hardware.free_memory()
+            )
         if isinstance(placement, str):
             return "fail", placement
         detail = f"{placement}, for 832×480 and 124 frames"
@@ -195,7 +197,7 @@ class Doctor:
         )
 
     def _several_cards(self) -> Finding:
-        """The same run on all of them, which first tries every link. One card works even if this does not."""
+        """A tiny run on all the cards, which first tries every link. A failure is a warning: one card still works."""
         cards = self._hardware.idle_cards + 1
         with scratch_folder() as scratch:
             flags = ["--model", MINI, "--device", self._hardware.device.type, "--gpus", cards, "--out", scratch]

@@ -19,7 +19,7 @@ class Measurement(BaseModel):
     """The first evaluation of this method in this process, with any compiling and checking of kernels."""
     tflops: float
     seconds: dict[str, float]
-    """Each stage of one clip. For a profile it is a new timeline and prompt, on the loaded model."""
+    """Each stage of one pass. A profile's is timed with a new timeline and prompt, on the loaded model."""
     peak_gpu_bytes: int | None
     needed_gpu_bytes: int | None
     """The peak without the part of the text encoder that is kept only because there is room for it."""
@@ -29,9 +29,9 @@ class Measurement(BaseModel):
     placement: str | None = None
     kernels: dict[str, str] | None = None
     velocity_error: float | None = None
-    """Of the first step's video velocity, against the baseline's, or against exact's if that did not run."""
+    """The first step's video velocity's error against the baseline's, or against exact's if there was no baseline."""
     latents_error: float | None = None
-    """Of the final video latents, against exact's."""
+    """The final video latents' error against exact's."""
     exchanged_bytes: int = 0
     """What the first process sent to the others in a step."""
     shares: list[Share] = []

@@ -112,7 +112,7 @@ def first_shown(video: Path) -> Shown:
 
 
 def own_frame(video: Path, number: int) -> Shown:
-    """Of a video that h3run made, whose frames keep time. It decodes only from the key frame before."""
+    """One frame of a video that h3run made. Its rate is constant, so decoding starts at the key frame before."""
     with opened(video) as file:
         stream = file.streams.video[0]
         start = stream.start_time or 0
@@ -124,7 +124,7 @@ def own_frame(video: Path, number: int) -> Shown:
 
 
 def at_our_rate(video: Path) -> Iterator[Shown]:
-    """What is showing at each 24th of a second."""
+    """The frame that is showing at each 24th of a second."""
     due = 0
     for shown in shown_frames(video):
         while due + _ROUNDING_FRAMES < shown.end * FPS:

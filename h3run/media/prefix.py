@@ -38,7 +38,7 @@ class Kept:
         deque(_between(_sound(self.video, _CHECKED_RATE), 0, end), maxlen=0)
 
     def pictures(self, size: Size, scratch: Path) -> Piece:
-        """`scratch` is a file to encode into, if need be."""
+        """The kept frames. If they cannot be copied, they are encoded into `scratch`."""
         if can_be_copied(self.video, size):
             return Piece(self.video, range(self.frames))
         with scratch.open("wb") as file, SilentWriter(file, *size) as writer:
@@ -48,9 +48,9 @@ class Kept:
         return Piece(scratch, range(self.frames))
 
     def soundtrack(self, new: Iterable[Sound], rate: int, video_frames: int) -> Soundtrack:
-        """`new` starts with the last kept frame. It fades in after the cut, or if the old sound ends there, before it.
+        """The kept sound, and then `new`, which starts at the last kept frame.
 
-        So every packet that reaches the kept frames is copied, however often a take is taken again.
+        `new` fades in after the cut, or before it if the old sound ends there. So retakes copy the kept packets.
         """
         new_start, cut, end = (round(frame * rate / FPS) for frame in (self.frames - 1, self.frames, video_frames))
         fade = round(_FADE_SECONDS * rate)
@@ -72,14 +72,14 @@ class Kept:
 
 
 def faded_in(sound: Sound, over: Sound) -> Sound:
-    """`over` is what would have been heard at its start."""
+    """`sound`, crossfaded at its start from `over`."""
     length = min(sound.shape[1], over.shape[1])
     rising = np.linspace(0, 1, length, dtype=np.float32)
     return np.concatenate([over[:, :length] * (1 - rising) + sound[:, :length] * rising, sound[:, length:]], axis=1)
 
 
 def last_frame_before(video: Path, cut: int | None) -> tuple[Shown, int]:
-    """That frame, and how many there are up to it: fewer than `cut` if the video ends first."""
+    """The last frame before a cut, and the count of frames up to it: fewer than `cut` if the video ends first."""
     last, frames = first_shown(video), 0
     for last in islice(at_our_rate(video), cut):  # noqa: B007
         if (frames := frames + 1) > limits.VIDEO_SECONDS * FPS:
@@ -88,7 +88,7 @@ def last_frame_before(video: Path, cut: int | None) -> tuple[Shown, int]:
 
 
 def can_be_copied(video: Path, size: Size) -> bool:
-    """Whether new passes of this size can follow its pictures in one stream."""
+    """Whether new passes of this size can follow the video's pictures in one stream."""
     with SilentWriter(sample := io.BytesIO(), *size) as writer:
         writer.add(np.zeros((1, size[1], size[0], 3), np.uint8))
         writer.finish()
@@ -108,7 +108,7 @@ def _fitted(shown: Shown, size: Size) -> Pixels:
 
 
 def _sound_seconds(video: Path) -> float:
-    """Where a player stops its sound. With none, or no telling, there is silence for as long as is needed."""
+    """When the video's sound ends. Sound that is absent or of unknown length counts as endless silence."""
     with opened(video) as file:
         stream = next(iter(file.streams.audio), None)
         if stream and stream.duration:
@@ -160,7 +160,7 @@ def _resampled(file: Any, rate: int, video: Path) -> Iterator[Any]:
 
 
 def _between(blocks: Iterable[tuple[int, Sound]], start: int, end: int) -> Iterator[Sound]:
-    """Just those samples, with silence where there are none."""
+    """The samples from `start` to `end`, with silence where the blocks have none."""
 
     def silence(until: int) -> Iterator[Sound]:
         for first in range(start, until, _SILENCE_SAMPLES):

@@ -25,7 +25,7 @@ _H264 = {"crf": "10", "preset": "veryfast", "bf": "0", "forced-idr": "1", "threa
 # x264's AVX-512 code for its macroblock tree gives other bytes from run to run, even on one thread.
 _H264 |= {"x264-params": "cpu-independent=1"}
 _AAC_BITS_A_SECOND = 192_000
-# What the conversion from sRGB does. Where any is missing, players guess all of them from the picture's size.
+# The tags that describe the conversion from sRGB. If any is missing, players guess all from the picture's size.
 _COLOUR_TAGS = {"colorspace": 6, "color_range": 1, "color_primaries": 1, "color_trc": 13}
 _ONLY_THIS_FILE = {"protocol_whitelist": "none"}  # a playlist names other files
 _COMMENT = "comment"  # one of the few tags that other tools keep when they remux
@@ -41,7 +41,7 @@ class Streams(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Frames of an MP4 that `SilentWriter` encoded, from its first or its second on."""
+    """Frames of an MP4 that `SilentWriter` encoded, starting at its first or second frame, which are key frames."""
 
     mp4: bytes | Path
     frames: range
@@ -58,7 +58,7 @@ class Soundtrack(NamedTuple):
 
 
 class SilentWriter(ExitStack):
-    """Encodes clips on another thread while the next are being made."""
+    """Encodes chunks of frames on another thread while the next are being made."""
 
     def __init__(self, target: IO[bytes], width: int, height: int) -> None:
         import av
@@ -72,19 +72,19 @@ class SilentWriter(ExitStack):
         self._encoding = self._encoder.submit(lambda: None)
         self._frames = count()
 
-    def add(self, clip: Frames) -> None:
+    def add(self, chunk: Frames) -> None:
         self._encoding.result()
-        self._encoding = self._encoder.submit(self._encode, clip)
+        self._encoding = self._encoder.submit(self._encode, chunk)
 
     def finish(self) -> None:
         self._encoding.result()
         self._file.mux(self._stream.encode())
         self.close()
 
-    def _encode(self, clip: Frames) -> None:
+    def _encode(self, chunk: Frames) -> None:
         import av
 
-        for pixels in clip:
+        for pixels in chunk:
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             if next(self._frames) == 1:  # a key frame, since a chain leaves out a later pass's first
                 frame.pict_type = av.video.frame.PictureType.I
@@ -92,10 +92,10 @@ class SilentWriter(ExitStack):
 
 
 def join(path: Path, pieces: Iterable[Piece], sound: Soundtrack, comment: str | None = None) -> None:
-    """One MP4. No picture is encoded again."""
+    """Write the pieces and the sound as one MP4, without encoding any picture again."""
     with _created(path, comment) as file:
         pictures = _copied_pictures(file, pieces)
-        pictures = chain([next(pictures)], pictures)  # which adds their stream, as the first
+        pictures = chain([next(pictures)], pictures)  # the first packet adds the video stream, before the audio's
         audio: Any = file.add_stream("aac", rate=sound.rate, layout="stereo")
         audio.codec_context.bit_rate = _AAC_BITS_A_SECOND
         for packet in heapq.merge(pictures, _sound_packets(audio, sound), key=_due):
@@ -141,7 +141,7 @@ def _due(packet: Any) -> Fraction:
 
 
 def with_sound_of(path: Path, silent: IO[bytes], original: Path, comment: str) -> None:
-    """One MP4 from a silent one, and another's sound."""
+    """Write an MP4 with the pictures of `silent` and the sound of `original`."""
     import av
 
     with av.open(silent, "r") as pictures, opened(original) as sound, _created(path, comment) as file:

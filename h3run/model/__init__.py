@@ -1,1 +1,1 @@
-"""The model in memory: its tensors, LoRAs, layers, kernels and placement, and the processes that run it."""
+"""The model in memory: its tensors, LoRAs, layers, kernels and placement."""

@@ -24,7 +24,7 @@ VOCABULARY = "model.language_model.embed_tokens.weight"
 
 
 class Blueprint:
-    """Holds no weights. The text encoder has one layer, which stands in for each of the fifty in turn.
+    """The model with no weights. The text encoder has one layer, which stands in for each of the fifty in turn.
 
     `stored` are the shapes in each part's files, which tell whether it is pruned or its weight norm is folded.
     """
@@ -52,7 +52,7 @@ class Blueprint:
         return {part: text if part == "text_encoder" else shapes_of(getattr(self, part)) for part in WEIGHTED}
 
     def check(self, sources: Mapping[str, TensorSource], names: Mapping[str, object]) -> None:
-        """`names` say where each part came from."""
+        """Refuse tensors that do not fit the parts. `names` say where each part came from."""
         for part, wanted in self.shapes().items():
             with errors_in(f"the {part}, {names[part]}" if part in names else f"the {part}"):
                 check_fit(wanted, sources[part])
@@ -62,12 +62,12 @@ class Blueprint:
 
 @cache
 def _empty_audio_vae(config: str, is_folded: bool) -> Any:
-    """With no encoder, since audio is only ever decoded. It is slower to build than all the rest, and quick to copy."""
+    """The audio VAE's decoder alone. Cached, since it is slower to build than all the rest, and quick to copy."""
     vae = AutoencoderKLMiniMaxH3Audio.from_config(json.loads(config))
     del vae.encoder, vae.pre_block, vae.mean_proj, vae.logs_proj
     for layer in [layer for layer in vae.modules() if hasattr(layer, "weight_g")]:
         if is_folded:
             nn.utils.remove_weight_norm(layer)
         else:
-            layer.weight = None  # each call computes it
+            layer.weight = None  # weight norm computes it on each call
     return vae

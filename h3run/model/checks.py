@@ -32,7 +32,7 @@ _LARGE_KEY_MEAN = 4.0  # only for a kernel that smooths the keys: it would take 
 
 
 def check_matmul(kernels: Kernels, hardware: Hardware, inputs: int, outputs: int) -> None:
-    """Before any block is loaded, since it decides how their weights are kept."""
+    """Choose the 8-bit matmul. This comes before any block is loaded, since it decides how their weights are kept."""
 
     def check(matmul: str) -> None:
         # Rows of different sizes, so that a scale on the wrong axis shows.
@@ -60,7 +60,7 @@ def check_attention(kernels: Kernels, hardware: Hardware, layout: Layout, rules:
 
 
 def check_blocks(kernels: Kernels, hardware: Hardware, layout: Layout, rules: Rules, transformer: Transformer) -> None:
-    """This also compiles the very graphs that the pass will run."""
+    """Choose the form of the blocks. The check compiles the same graphs that the pass will run."""
 
     def check(form: str) -> None:
         group = FakeGroup(hardware.group.rank, hardware.group.size)  # a form may fail in one process and not another
@@ -79,13 +79,13 @@ def check_blocks(kernels: Kernels, hardware: Hardware, layout: Layout, rules: Ru
 
 
 def check_decoder(kernels: Kernels, hardware: Hardware, layout: Layout, vaes: Vaes, progress: Progress) -> None:
-    """Now, and not after minutes of denoising."""
+    """Choose the form of the decoder before denoising, so that a failure does not come minutes later."""
 
     def check(form: str) -> None:
         progress("check decoder", 0, 1)
-        shape = (1, vaes.video.config.latent_channels, vaes.clip_slots, 2 * layout.rows_high, 2 * layout.rows_wide)
+        shape = (1, vaes.video.config.latent_channels, vaes.chunk_slots, 2 * layout.rows_high, 2 * layout.rows_wide)
         latents = _random(hardware, *shape).float()
-        ours, plain = vaes.decode_clips([latents, latents], [form, compiling.EAGER])
+        ours, plain = vaes.decode_chunks([latents, latents], [form, compiling.EAGER])
         _require_near(ours, plain, _ROUNDING[vaes.dtype])
         progress("check decoder", 1, 1)
 

@@ -23,7 +23,7 @@ def _transformer_block(block: nn.Module, *inputs: Any) -> Tensor:
 
 
 def _decoder_block(block: nn.Module, *inputs: Any) -> Tensor:
-    """Apart, because torch keeps graphs, and which sizes vary, by function."""
+    """A function of its own, because torch keeps graphs and dynamic sizes per function."""
     return block(*inputs)
 
 

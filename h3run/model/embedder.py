@@ -18,7 +18,7 @@ _Key = str | tuple[int, ...]  # a head's digest, or a clause's tokens
 class Embedder:
     """Clauses are cached on disk. Heads come from users' pictures and prompts, so a few are kept in memory only.
 
-    In a group, only the lead keeps any.
+    In a group, only the lead keeps embeddings.
     """
 
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, cache: TensorCache) -> None:
@@ -26,7 +26,7 @@ class Embedder:
         self._heads: dict[str, Tensor] = {}
 
     def embed(self, branches: Sequence[Tokens], upcoming: Sequence[Tokens], progress: Progress) -> list[list[Tensor]]:
-        """For each branch, its head and then its clauses. Any sweep of the text encoder takes `upcoming` along."""
+        """Each branch's head and then its clauses. If the text encoder has to run, it also encodes `upcoming`."""
         group = self._encoder.group
         known, new = self._look_up(branches) if group.is_lead else ({}, {})
         if group.from_lead(bool(new)) and not group.is_lead:
@@ -60,7 +60,7 @@ class Embedder:
         if not isinstance(key, str):
             return self._cache.get("clause", key)
         if key in self._heads:
-            self._heads[key] = self._heads.pop(key)  # now the last to be dropped
+            self._heads[key] = self._heads.pop(key)  # now the most recently used
         return self._heads.get(key)
 
 

@@ -23,7 +23,7 @@ _LEAST_FOR_BF16 = (8, 0)
 _LEAST_FOR_FP8 = (8, 9)
 
 TORCH_LOCK = RLock()
-"""Threads take turns. Streamed layers share their buffers, and torch's settings are the whole process's."""
+"""Held while a model runs: streamed layers share their buffers, and torch's settings are the whole process's."""
 
 
 def _cpu_threads() -> int:
@@ -59,7 +59,7 @@ class Hardware:
 
     @property
     def idle_cards(self) -> int:
-        """Those that a lone process leaves unused."""
+        """The number of cards that a lone process leaves unused."""
         return torch.cuda.device_count() - 1 if self.is_cuda and Processes.launched().count == 1 else 0
 
     @contextmanager
@@ -75,7 +75,7 @@ class Hardware:
             yield
 
     def matmuls_for(self, profile: Profile) -> list[str]:
-        """Those of its 8-bit matmuls that this device has. A CPU imitates FP8."""
+        """The profile's 8-bit matmuls that this device has. A CPU imitates FP8."""
         has_fp8 = not self.is_cuda or torch.cuda.get_device_capability(self.device) >= _LEAST_FOR_FP8
         return [matmul for matmul in profile.matmuls if has_fp8 or matmul != "fp8"]
 
@@ -84,7 +84,7 @@ class Hardware:
             torch.cuda.synchronize(self.device)
 
     def release_memory(self) -> None:
-        """Give back what nothing uses. torch keeps it for itself, pinned RAM too, so it would not look free."""
+        """Empty torch's caches of GPU memory and pinned RAM, which would otherwise not count as free."""
         if self.is_cuda:
             gc.collect()
             self.synchronize()

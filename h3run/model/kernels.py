@@ -19,7 +19,7 @@ from h3run.routing.patch import Rules
 
 Piece = Literal["attention", "8-bit attention", "merge", "8-bit product", "blocks", "decoder"]
 
-OFF = "off"  # of an 8-bit piece: the exact one runs in its place
+OFF = "off"  # an 8-bit piece is off, so the exact one runs in its place
 _LONGEST_REASON = 300
 
 

@@ -48,7 +48,7 @@ class Description:
 
 
 class Model:
-    """Checks the tensors' names and shapes when made. All else is to be called within `hardware.running()`."""
+    """Making one checks the tensors' names and shapes. Call its methods within `hardware.running()`."""
 
     def __init__(self, description: Description, tokenizer: Tokenizer | None = None) -> None:
         self.description, self.hardware, self.rules = description, description.hardware, description.rules
@@ -77,13 +77,13 @@ class Model:
         if not self._checked_rows:
             checks.check_matmul(self.kernels, self.hardware, self.config.hidden_size, self.config.ffn_dim)
         demand = Demand(layout.rows, steps)
-        # Largest first. One that cannot run at all must neither fail this pass, nor hide the next largest.
+        # The passes ahead, largest first. One that cannot fit must neither fail this pass nor hide the next largest.
         aims = sorted({Demand(*map(max, demand, other)) for other in (demand, *ahead)}, reverse=True)
         if not (self._is_placed and self.placement and self.placement.suits(demand, aims[0])):
             chosen = self._choose_placement(aims)
             self.placement, self._is_placed = chosen if self._may_keep_text else replace(chosen, text_layers=0), False
 
-        # The check needs a block's room. Before the first load there is plenty; later, once blocks have made way.
+        # Checking kernels needs room for a block: so before the first load, and later only after blocks have moved.
         is_unchecked = layout.rows > self._checked_rows * _GROWTH_BETWEEN_CHECKS
         if self._has_ends:
             self._place(self.placement, progress)
@@ -98,7 +98,7 @@ class Model:
 
     def unload(self) -> None:
         with self.hardware.running():
-            if self._has_ends or self.hardware.group.size > 1:  # a failure may have left them unalike
+            if self._has_ends or self.hardware.group.size > 1:  # after a failure, the processes may differ
                 self._take_over(self.description.blueprint())
                 self.hardware.release_memory()
 

@@ -47,7 +47,7 @@ class Modulation:
         self._last: tuple[object, Tensor] | None = None
 
     def tables(self, times: Tensor, progress: Progress) -> Tensor:
-        """`times` are on the device."""
+        """The tables for these timesteps, which must be on the device."""
         key = times.tolist()
         if self._last is None or self._last[0] != key:
             self._last = None
@@ -55,7 +55,7 @@ class Modulation:
         return self._last[1]
 
     def _for_all(self, key: object, times: Tensor, progress: Progress) -> Tensor:
-        """The group has one copy. The lead fills it from its cache, or else the processes compute it between them."""
+        """The group's one copy of the tables. The lead fills it from its cache, or else all compute a share."""
         module, group = self._transformer.module, self._group
         shape = len(times), module.config.num_layers, TABLE_LINES, 6 * module.config.hidden_size
         dtype = module.context_embedder.weight.dtype

@@ -25,7 +25,7 @@ class Profile(BaseModel, frozen=True):
         return range(ends, blocks - ends) if self.matmuls else range(0)
 
     def evaluated_steps(self, steps: int) -> list[int]:
-        """With fewer steps the strides shrink, so that none crosses more of the schedule than it does with 50."""
+        """The steps that run the model. With fewer than 50 the strides shrink, so that none spans more noise."""
 
         def stride(step: int) -> int:
             every = next(stride.every for stride in self.evaluate if step / steps < stride.until)

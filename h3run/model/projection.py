@@ -39,7 +39,7 @@ Matmuls = Mapping[str, str | None]  # by projection
 class Projection(nn.Module):
     """x·Wᵀ + (x·Aᵀ)·Bᵀ as one matmul, [x, x·Aᵀ]·[W, B]ᵀ. Merging B·A into W would round much of it away.
 
-    `matmul` is "fp8", "int8" or None. With none, a quantized weight is expanded for the span of each call.
+    `matmul` is "fp8", "int8" or None. With None, a quantized weight is expanded during each call.
     """
 
     weight: Tensor
@@ -166,7 +166,7 @@ def as_projections(
 
 
 def projection_bytes(outputs: int, inputs: int, rank: int, stored: Format | None, matmul: str | None, size: int) -> int:
-    """What `as_projections` makes of one, with `size` bytes to a full value."""
+    """The size of a projection that `as_projections` makes. `size` is the bytes of a full-precision value."""
     rank += -rank % _RANK_MULTIPLE
     weight_size = 1 if matmul else stored.bytes_a_weight if stored else size
     group = group_for(inputs) if matmul == "int8" else stored.rotation if stored and not matmul else 0

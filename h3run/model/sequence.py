@@ -41,7 +41,7 @@ def _video_latents(rows: Tensor, shape: torch.Size) -> Tensor:
 
 
 class RowInputs:
-    """What a block is told of this process's rows. Their order is head | first frame | audio | video | clauses."""
+    """A block's inputs for this process's rows, whose order is head | first frame | audio | video | clauses."""
 
     def __init__(
         self, transformer: Any, layout: Layout, rules: Rules, device: torch.device, merge: str, group: Group
@@ -116,7 +116,7 @@ class Branch:
 
 
 def _within(rows: range, start: int, end: int) -> slice:
-    """Those of the rows that lie from `start` to `end`, counted from `start`."""
+    """The rows that lie from `start` to `end`, counted from `start`."""
     return slice(*(min(max(edge, start), end) - start for edge in (rows.start, rows.stop)))
 
 

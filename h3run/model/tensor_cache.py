@@ -15,7 +15,7 @@ from h3run.files import json_sha256
 
 @dataclass(frozen=True)
 class TensorCache:
-    """Never an error: an entry that is damaged, or could not be written, is computed again."""
+    """A cache that never raises: an entry that is damaged, or could not be written, is computed again."""
 
     cache: Cache
     context: object  # what every entry depends on: the weights, the code and the device

@@ -19,7 +19,7 @@ _CPU = torch.device("cpu")
 
 
 class _Words(nn.Module):
-    """Stands where the vocabulary's 1.5 GB were, with only the rows of `ids`, which are sorted."""
+    """Replaces the 1.5 GB embedding table with only the rows of `ids`, which are sorted."""
 
     def __init__(self, ids: Tensor, rows: Tensor) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class _Words(nn.Module):
 
 
 class _Entrance(nn.Module):
-    """Stands where the layers were, and keeps what transformers would have given them."""
+    """Replaces the layers, and records the inputs that transformers gives them."""
 
     def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
         self.received = hidden.clone(), arguments
@@ -56,7 +56,7 @@ class _Text:
 
 
 class TextEncoder:
-    """Each process of a group has a run of the layers. The lead also has all that comes before them."""
+    """Each process of a group runs a range of the layers. The lead also runs the vocabulary and vision tower."""
 
     def __init__(self, empty_model: Any, source: TensorSource, hardware: Hardware) -> None:
         self._model, self._filler = empty_model, Filler(source, hardware.device, hardware.dtype)
@@ -77,7 +77,7 @@ class TextEncoder:
         return 0 if self._vocabulary is None else self._vocabulary.nbytes
 
     def place(self, layers: int, keeps_vocabulary: bool) -> None:
-        """What is to stay is read for the first text, and not again."""
+        """Choose what stays loaded between texts. It is read with the next text."""
         self._layers_to_keep, self._keeps_vocabulary = layers, keeps_vocabulary
         del self._kept[layers:]
         if not layers:
@@ -86,7 +86,7 @@ class TextEncoder:
             self._vocabulary = None
 
     def encode(self, inputs: Sequence[Mapping[str, Tensor]], progress: Progress) -> list[Tensor]:
-        """Each of the lead's texts' hidden state, [tokens, dim]. None is batched: padding would change its result."""
+        """The hidden state of each of the lead's texts, [tokens, dim]. Unbatched: padding would change the result."""
         group = self.group
         self._read_layers_to_keep(progress)
         progress("encode text", 0, len(self._own))
@@ -102,7 +102,7 @@ class TextEncoder:
         return [text.hidden[0] for text in texts]
 
     def _read_layers_to_keep(self, progress: Progress) -> None:
-        """Before the sweep, in which the processes take turns, so that all of them read at once."""
+        """Read the layers that stay. All processes do so at once here, whereas they encode in turn."""
         prefixes = [TEXT_LAYER_PREFIX.format(index) for index in self._own[len(self._kept) : self._layers_to_keep]]
         for done, weights in enumerate(self._filler.read_as_stored(list(self._layer.state_dict()), prefixes), 1):
             self._kept.append(weights)
@@ -116,7 +116,7 @@ class TextEncoder:
         yield from self._filler.each_in_turn(self._layer, prefixes)
 
     def _word_rows(self, ids: Tensor) -> Tensor:
-        """On the CPU whether the vocabulary is kept or not, so that quantized rows expand to the same bits."""
+        """The tokens' embeddings. Always on the CPU, so that quantized rows expand to the same bits, kept or not."""
         source, dtype = self._filler.source, self._filler.dtype
         if not self._keeps_vocabulary:
             return source.read_rows(VOCABULARY, ids, dtype, _CPU)
@@ -126,7 +126,7 @@ class TextEncoder:
         return rows_of(self._vocabulary, ids, dtype)
 
     def _enter(self, inputs: Sequence[Mapping[str, Tensor]]) -> list[_Text]:
-        """Through the vocabulary and the vision tower, up to the first layer."""
+        """Take each text through the vocabulary and the vision tower, up to the first layer."""
         filler, device = self._filler, self.device
         ids = torch.cat([text["input_ids"][0] for text in inputs]).unique()
         words = _Words(ids.to(device), self._word_rows(ids).to(device))

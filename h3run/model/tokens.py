@@ -48,7 +48,7 @@ def clause_input(ids: Sequence[int]) -> dict[str, Tensor]:
 
 
 class Tokenizer:
-    """Has no state, so any thread may use it at any time."""
+    """The text and image tokenizers. It has no state, so any thread may use it at any time."""
 
     def __init__(self, model_folder: Path) -> None:
         local = {"local_files_only": True, "trust_remote_code": False}

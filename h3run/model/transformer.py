@@ -103,7 +103,7 @@ class Transformer:
         self.module.rope.to(self._filler.device)
 
     def load_ends(self) -> None:
-        """All but the blocks."""
+        """Load everything but the transformer blocks."""
         refiner = self.module.token_refiner
         for name, part in self.module.named_children():
             if part not in (self.module.transformer_blocks, refiner):
@@ -117,7 +117,7 @@ class Transformer:
                 self._hooks[name] = self._adapt(self.module.get_submodule(name), name)
 
     def adaln_projections(self, blocks: Sequence[int]) -> Turns:
-        """Each one's AdaLN projection, on this device alone, and only until the next is asked for."""
+        """Each block's AdaLN projection, read by this process alone, and loaded only until the next is asked for."""
         prefixes = [f"transformer_blocks.{index}.adaln_proj." for index in blocks]
         layers = replace(self._filler, readers=ALONE).each_in_turn(self._empty_adaln, prefixes)
         for prefix, adaln in zip(prefixes, layers, strict=True):
@@ -125,7 +125,7 @@ class Transformer:
                 yield adaln
 
     def random_blocks(self) -> Iterator[tuple[nn.Module, bool]]:
-        """One of each kind, and whether it is an 8-bit one. Real weights could make rounding look like a fault."""
+        """A random block of each kind, and whether it is 8-bit. Real weights could make rounding look like a fault."""
         random = replace(self._filler, source=RandomTensors(self._filler.source.shapes, self._filler.source.formats))
         stock = [name for names in STOCK_LAYERS.values() for name in names]
         kinds = {}

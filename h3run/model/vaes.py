@@ -45,13 +45,13 @@ class Vaes:
         self, video: Any, audio: Any, video_source: TensorSource, audio_source: TensorSource, hardware: Hardware
     ) -> None:
         self.video, self.audio, self.dtype = video, audio, decoder_dtype(hardware)
-        self.clip_slots = video.tokens_chunk_size + video.token_overlap
+        self.chunk_slots = video.tokens_chunk_size + video.token_overlap
         self._group, full_precision = hardware.group, internals.full_precision_parts(video)
         self._video_filler = filler = Filler(video_source, hardware.device, self.dtype, full_precision, hardware.group)
         self._audio_filler = Filler(audio_source, hardware.device, torch.float32, readers=hardware.group)
 
         blocks = video.decoder.transformer_blocks.eval()
-        del video.decoder.transformer_blocks  # they run from the stack, between two calls of the decoder
+        del video.decoder.transformer_blocks  # the blocks run from a BlockStack, between two calls of the decoder
         names = [name for block in blocks[:1] for name in block.state_dict()]
         self._all_blocks, self._is_in_files = range(len(blocks)), True
         self._blocks = BlockStack(
@@ -63,7 +63,7 @@ class Vaes:
         return held_bytes([self.video, self.audio]) + self._blocks.device_bytes
 
     def load_ends(self) -> None:
-        """All but the decoder's blocks."""
+        """Load everything but the decoder's blocks."""
         self._video_filler.fill(self.video)
         self._audio_filler.fill(self.audio)
 
@@ -81,36 +81,36 @@ class Vaes:
         return samples.cpu().numpy()
 
     def decode_video(self, latents: Tensor, form: str) -> Iterator[NDArray[np.uint8]]:
-        """[frames, height, width, 3], a clip at a time, so that a file can be encoded while the device works on.
+        """[frames, height, width, 3], a chunk at a time, so that a file can be encoded while the device works on.
 
-        The same clips, tiles and blends as the VAE's own `decode`, with the tiles in batches.
+        The same chunks, tiles and blends as the VAE's own `decode`, with the tiles in batches.
         """
         vae = self.video
         latents = _denormalized(vae, latents)
-        padding, clip_frames = vae.frame_pre_padding, vae.tokens_chunk_size * vae.temporal_compression_ratio
+        padding, chunk_frames = vae.frame_pre_padding, vae.tokens_chunk_size * vae.temporal_compression_ratio
         overlap = None
-        for decoded in self._decoded_clips(latents, form):
-            clip = decoded[:, :, padding:clip_frames]
-            yield _bytes(clip if overlap is None else internals.blend_clips(vae, overlap, clip))
-            overlap = decoded[:, :, clip_frames + padding :]
+        for decoded in self._decoded_chunks(latents, form):
+            chunk = decoded[:, :, padding:chunk_frames]
+            yield _bytes(chunk if overlap is None else internals.blend_chunks(vae, overlap, chunk))
+            overlap = decoded[:, :, chunk_frames + padding :]
         if overlap is not None:
             yield _bytes(overlap)
 
-    def _decoded_clips(self, latents: Tensor, form: str) -> Iterator[Tensor]:
-        """The processes are dealt a clip's tiles each, so a batch has the shape, and the bits, that it has alone."""
+    def _decoded_chunks(self, latents: Tensor, form: str) -> Iterator[Tensor]:
+        """Each process decodes whole chunks, so a batch of tiles has the same shape and bits as on one process."""
         group = self._group
         starts = range(0, latents.shape[2] - self.video.token_overlap, self.video.tokens_chunk_size)
         rounds = [starts[first : first + group.size] for first in range(0, len(starts), group.size)]
-        # A process that is left over repeats another's clip, and so keeps in step.
-        own = [latents[:, :, dealt[group.rank % len(dealt)] :][:, :, : self.clip_slots] for dealt in rounds]
-        for dealt, decoded in zip(rounds, self.decode_clips(own, [form] * len(own)), strict=True):
+        # A process that is left over repeats another's chunk, and so keeps in step.
+        own = [latents[:, :, dealt[group.rank % len(dealt)] :][:, :, : self.chunk_slots] for dealt in rounds]
+        for dealt, decoded in zip(rounds, self.decode_chunks(own, [form] * len(own)), strict=True):
             for owner in range(len(dealt)):
                 yield group.broadcast(decoded if owner == group.rank else torch.empty_like(decoded), owner)
 
-    def decode_clips(self, clips: Sequence[Tensor], forms: Sequence[str]) -> Iterator[Tensor]:
-        """Clips of one size, each through its own form of the blocks."""
+    def decode_chunks(self, chunks: Sequence[Tensor], forms: Sequence[str]) -> Iterator[Tensor]:
+        """Decode chunks of one size, each through its own form of the blocks."""
         vae, ratio = self.video, self.video.spatial_compression_ratio
-        height, width = (side * ratio for side in clips[0].shape[-2:])
+        height, width = (side * ratio for side in chunks[0].shape[-2:])
         tops, heights, y_overlaps = internals.split_tiles(
             vae, height, vae.tile_sample_min_height, vae.tile_sample_min_overlap_height
         )
@@ -120,11 +120,11 @@ class Vaes:
         rows = [slice(top // ratio, (top + heights[0]) // ratio) for top in tops]
         columns = [slice(left // ratio, (left + widths[0]) // ratio) for left in lefts]
         batches = []
-        for clip, form in zip(clips, forms, strict=True):
-            tiles = torch.cat([clip[..., row, column] for row in rows for column in columns]).to(self.dtype)
+        for chunk, form in zip(chunks, forms, strict=True):
+            tiles = torch.cat([chunk[..., row, column] for row in rows for column in columns]).to(self.dtype)
             batches += [_Batch(batch, decoder_block(form)) for batch in tiles.chunk(-(-len(tiles) // _TILES_AT_ONCE))]
         decoded = (tile[None].float() for batch in self._decode_batches(batches) for tile in batch)
-        for _ in clips:
+        for _ in chunks:
             grid = [list(islice(decoded, len(columns))) for _ in rows]
             yield internals.stitch_tiles(vae, grid, y_overlaps, x_overlaps).contiguous()
 
@@ -177,9 +177,9 @@ def require_finite(values: Tensor, what: str) -> None:
         raise RunError(f"the {what} are not finite. Check cfg_scale and the weights, and try `profile` exact")
 
 
-def _bytes(clip: Tensor) -> NDArray[np.uint8]:
-    require_finite(clip, "decoded frames")
-    pixels = clip * _by_channel(IMAGENET_STD, clip) + _by_channel(IMAGENET_MEAN, clip)
+def _bytes(chunk: Tensor) -> NDArray[np.uint8]:
+    require_finite(chunk, "decoded frames")
+    pixels = chunk * _by_channel(IMAGENET_STD, chunk) + _by_channel(IMAGENET_MEAN, chunk)
     return (pixels.clamp(0, 1) * 255).to(torch.uint8)[0].permute(1, 2, 3, 0).contiguous().cpu().numpy()
 
 

@@ -17,19 +17,19 @@ Value = TypeVar("Value")
 
 
 def shares_of(count: int, processes: int) -> list[range]:
-    """Of so many things, each process's run. They differ by at most one, and the lead's is a largest."""
+    """Split `count` things into a range for each process. Lengths differ by at most one; none exceeds the lead's."""
     return [range(*edges) for edges in pairwise(-(-count * rank // processes) for rank in range(processes + 1))]
 
 
 @dataclass(eq=False)
 class Group:
-    """The first is the lead. A process that is alone is a group too, and says nothing."""
+    """A process group, whose rank 0 is the lead. A lone process is a group too, and sends nothing."""
 
     rank: int = 0
     size: int = 1
     on_cpu: Any = None  # gloo's process group
-    on_cards: Any = None  # NCCL's
-    calls: int = 0  # in which the others take part
+    on_cards: Any = None  # NCCL's process group
+    calls: int = 0  # collective calls so far
     exchanged_bytes: int = 0  # that this process sent to the others
     _is_in_step: bool = False
 
@@ -39,7 +39,7 @@ class Group:
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """While every process runs the same code. At any other time a call would wait for ever, so it is refused."""
+        """Allow collective calls, while every process runs the same code. At any other time one would hang."""
         self._is_in_step = True
         try:
             yield
@@ -57,7 +57,7 @@ class Group:
         return slice(share.start, share.stop)
 
     def exchange(self, values: Tensor, sending: Sequence[int], receiving: Sequence[int]) -> Tensor:
-        """Flat `values` go to the processes in turn, so many to each. Theirs come back in the same way."""
+        """All-to-all of flat `values`. `sending` and `receiving` count the values for and from each process."""
         self.exchanged_bytes += (sum(sending) - sending[self.rank]) * values.itemsize
         received = values.new_empty(sum(receiving))
         self._all_to_all(received, values, list(receiving), list(sending))
@@ -79,7 +79,7 @@ class Group:
         return values
 
     def from_lead(self, value: Value, device: torch.device | None = None) -> Value:
-        """Any object. Its tensors arrive on `device`."""
+        """Broadcast any object from the lead. Its tensors arrive on `device`."""
         if self.size == 1:
             return value
         saved = io.BytesIO()
@@ -90,7 +90,7 @@ class Group:
         return value if self.is_lead else torch.load(io.BytesIO(message[0]), device, weights_only=False)
 
     def from_each(self, value: Value) -> list[Value]:
-        """Small objects, with no tensors."""
+        """All-gather a small object that has no tensors."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, self._channel("from_each"))
@@ -100,7 +100,7 @@ class Group:
         self.from_each(None)
 
     def shared_bytes(self, size: int) -> Tensor:
-        """Whole pages of RAM that every process sees. They last until the last has dropped them, however they end."""
+        """Whole pages of RAM that every process sees. They are freed when the last process drops them or dies."""
         if self.size == 1:
             return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
         with ExitStack() as stack:

@@ -20,7 +20,7 @@ _ADVICE = "Try again with NCCL_P2P_DISABLE=1, which sends through RAM; NCCL_DEBU
 
 
 def check_links(group: Group, device: torch.device) -> None:
-    """Every process of the group calls this, and all get the same answer."""
+    """Refuse broken links. Every process of the group calls this, and all get the same answer."""
     if device.type == "cuda":
         require_shared_memory(group.from_each(device.index))
     arrived: Future[bool] = Future()

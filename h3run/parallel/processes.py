@@ -29,7 +29,7 @@ class _Connection(NamedTuple):
 
 @dataclass(frozen=True)
 class Processes:
-    """They form groups. Each group makes its share of a batch, one run at a time."""
+    """The launched processes, which form groups. Each group makes its share of a batch, one run at a time."""
 
     rank: int = 0
     count: int = 1
@@ -44,7 +44,7 @@ class Processes:
 
     @property
     def is_lead(self) -> bool:
-        """One process speaks for all."""
+        """Whether this is the one process that reports to the user."""
         return self.count == 1 or self.rank == 0
 
     @property
@@ -53,7 +53,7 @@ class Processes:
 
     @property
     def is_follower(self) -> bool:
-        """It only does what its group's first process says."""
+        """Whether this process only runs the calls that its group's lead broadcasts."""
         return self.rank % self.group_size > 0
 
     @property
@@ -69,7 +69,7 @@ class Processes:
         return _connect(self).group if self.group_size > 1 else ALONE
 
     def gather(self, value: Value) -> list[Value]:
-        """Every group's value, once all have given theirs."""
+        """All-gather a value from each group's lead."""
         values = [value] * self.groups
         if self.groups > 1:
             from torch import distributed
@@ -124,7 +124,7 @@ def _connect(processes: Processes) -> _Connection:
     atexit.register(distributed.destroy_process_group)
 
     def own_of(members: list[range], backend: str) -> Any:
-        """Every process must help to make each of them. NCCL connects only when it is first used."""
+        """This process's group among `members`. All must help to make each. NCCL connects only on first use."""
         made = [(ranks, distributed.new_group(list(ranks), _LONGEST_WAIT, backend)) for ranks in members]
         return next((group for ranks, group in made if rank in ranks), None)
 

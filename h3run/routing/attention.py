@@ -65,7 +65,7 @@ class Routes:
                 if is_compiling
                 else to_own_heads(self.group, q, k, v, all_rows)
             ).unbind(1)
-        # Outside both operators, so that it is compiled. It follows the exchange, since a head's scale needs every row.
+        # Quantize outside both operators, to be compiled, and after the exchange, since a head's scale needs every row.
         fp8_inputs = _fp8_inputs(q, k, v, kernel)
         if is_compiling:
             return _attend_by_handle(q, k, v, fp8_inputs, self.handle, kernel, rows, heads, spare_columns)
@@ -100,7 +100,7 @@ class Routes:
             out[rows] = plain_attention(q[rows], k, v, key_masks[self.row_groups[rows]])
 
     def _finish_dense(self, out: Tensor, dense_out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
-        """Add all that clauses read, and all that reads them."""
+        """Add to the dense attention all that the clauses read, and all that reads the clauses."""
         if not self.own_slot_reads:
             out.copy_(dense_out)
             return
@@ -121,7 +121,7 @@ def _fp8_inputs(q: Tensor, k: Tensor, v: Tensor, kernel: str) -> list[Tensor]:
 
 
 def strided_as_in_a_block(values: Tensor) -> Tensor:
-    """A block's q and k are tensors of their own, but its v is a view into the product that made all three."""
+    """A block's q and k are tensors of their own, but its v is a view into the matmul that made all three."""
     fused = values.new_empty(len(values), 3, *values.shape[1:])
     return fused[:, 2].copy_(values)
 

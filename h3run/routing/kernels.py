@@ -24,7 +24,7 @@ _INT32_LIMIT = 2**31
 
 
 def exact_kernels(device: torch.device, dtype: torch.dtype, head_dim: int) -> list[str]:
-    """Those that this device should be able to run, the fastest first."""
+    """The exact kernels that this device should be able to run, the fastest first."""
     if device.type == "cpu":
         return ["cpu", MASKED]
     if dtype == torch.float32 or head_dim not in (32, 64, 128):
@@ -41,12 +41,12 @@ def can_run_fa3(device: torch.device) -> bool:
 
 
 def has_fa3() -> bool:
-    """Whether it is installed. If it cannot be imported, the check at load says why."""
+    """Whether FlashAttention-3 is installed. If it cannot be imported, the check at load says why."""
     return find_spec("fa3_fwd_interface") is not None
 
 
 def has_sage() -> bool:
-    """SageAttention from version 2 on. The first gives no log-sum-exp."""
+    """Whether SageAttention 2 or later is installed. Version 1 gives no log-sum-exp."""
     with suppress(metadata.PackageNotFoundError):
         return int(metadata.version("sageattention").partition(".")[0]) >= 2
     return False
@@ -59,7 +59,7 @@ def to_fp8(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def heads_to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
-    """With a scale for each head, [1, heads]."""
+    """Values in FP8, and a scale for each head, [1, heads]."""
     # One axis at a time: the first compiles into the norm's kernel, and one long reduction would leave a GPU idle.
     largest = values.abs().amax(2).amax(0)
     rounded, scale = to_fp8(values, largest[:, None])
@@ -95,7 +95,7 @@ def _fa3(q: Tensor, k: Tensor, v: Tensor, *scales: Tensor) -> tuple[Tensor, Tens
 
 
 def _sage(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """It rounds its inputs itself, and corrects the log-sum-exp for the mean that it takes off the keys."""
+    """SageAttention rounds its inputs itself, and corrects the log-sum-exp for the mean that it takes off the keys."""
     from sageattention import sageattn  # type: ignore[import-not-found]
 
     out, lse = sageattn(*(_as_batch(it).transpose(1, 2) for it in (q, k, v)), tensor_layout="NHD", return_lse=True)
@@ -122,10 +122,10 @@ FP8_FORM_OF = {"cpu": "cpu-fp8", "fa3": "fa3-fp8"}
 
 
 def small_kernel(device: torch.device) -> Kernel:
-    """For a few rows: full precision, and no plan to build for each new length, as cuDNN has."""
+    """The kernel for a few rows: full precision, and no plan to build for each new length, as cuDNN has."""
     return KERNELS["cpu" if device.type == "cpu" else "flash"]
 
 
 def without_cudnn_attention() -> AbstractContextManager[object]:
-    """For inputs of which each has another length. A kernel that is called by name is not affected."""
+    """Turn off cuDNN, which builds a plan for each new length. A kernel that is called by name is not affected."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -57,7 +57,7 @@ class Layout:
 
     @property
     def dense_rows(self) -> int:
-        """All but the clauses."""
+        """The number of rows that are not clauses."""
         return self.static_rows + self.slots * self.slot_rows
 
     @property
@@ -66,7 +66,7 @@ class Layout:
 
     @cached_property
     def groups(self) -> list[RowGroup]:
-        """In the engine's order."""
+        """The groups of rows, in the engine's order."""
         video = [RowGroup("video", slot) for slot in range(self.slots)]
         clauses = [RowGroup("clause", slot) for slot in range(len(self.clause_rows))]
         return [*[RowGroup("static")] * _STATIC_GROUPS, *video, *clauses]

@@ -52,7 +52,7 @@ MERGES: dict[str, Merge] = {"triton": _triton, "batched": _batched, PLAIN: _plai
 
 
 def merges(device: torch.device) -> list[str]:
-    """Those that this device should be able to run, the fastest first."""
+    """The merges that this device should be able to run, the fastest first."""
     if device.type == "cpu":
         return ["batched", PLAIN]
     return ["triton", PLAIN] if find_spec("triton") else [PLAIN]

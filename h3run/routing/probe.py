@@ -18,7 +18,7 @@ _STATIC_NAMES = ("the head", "the first frame", "the audio")
 
 
 @dataclass(frozen=True)
-class Probed:
+class ProbeResult:
     kernels: list[str]
     blocks: int
     refiner: str
@@ -26,7 +26,7 @@ class Probed:
     largest_share_error: float
 
 
-def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules) -> Probed:
+def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules) -> ProbeResult:
     """`routes` is what the blocks will be given. What they should do is worked out apart, from `layout` and `rules`."""
     processors = [block.attn.processor for block in transformer.transformer_blocks]
     if missed := [index for index, processor in enumerate(processors) if not isinstance(processor, RoutedProcessor)]:
@@ -44,7 +44,7 @@ def probe(transformer: Any, routes: Routes | None, layout: Layout, rules: Rules)
     refiner = _watch_refiner(transformer, layout, rules)
     if layout.clause_rows and refiner != rules.refiner:
         raise _refusal(f"the refiner should run its texts {rules.refiner}, but ran them {refiner}")
-    return Probed(
+    return ProbeResult(
         kernels=[processor.kernel for processor in distinct],
         blocks=len(processors),
         refiner=refiner,

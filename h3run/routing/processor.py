@@ -17,7 +17,7 @@ Rotary = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class RoutedProcessor:
-    """Holds no layout: that comes with each call. Needs q, k and v fused as `to_qkv`."""
+    """The patch's attention processor. The layout comes with each call. It needs q, k and v fused as `to_qkv`."""
 
     kernel: str
 
@@ -48,7 +48,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def apply_patch(transformer: Any, kernels: Sequence[str]) -> None:
-    """`kernels` names each block's."""
+    """Install the routed processor. `kernels` names each block's attention kernel."""
     processors = dict.fromkeys(transformer.attn_processors, RoutedProcessor(MASKED))
     for index, kernel in enumerate(kernels):
         processors[f"transformer_blocks.{index}.attn.processor"] = RoutedProcessor(kernel)

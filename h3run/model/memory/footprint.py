@@ -16,7 +16,7 @@ from h3run.model.weights.lora import Loras
 from h3run.model.weights.shards import READ_AHEAD_BYTES
 from h3run.model.weights.tensors import TensorSource
 
-_CLIP_BYTES_PER_ROW = 40_000  # decoded clips in float32, which every process holds whole
+_CHUNK_BYTES_PER_ROW = 40_000  # the VAE's decoded chunks in float32, which every process holds whole
 _HEADROOM = 1.5  # over the tensors that are alive at a block's widest point
 
 
@@ -41,7 +41,7 @@ def footprint_of(
         return total
 
     def text_bytes(module: nn.Module, prefix: str) -> int:
-        """As it is stored, with a float32 scale for each row of a quantized weight, and perhaps for each input."""
+        """A module's size as stored, with a quantized weight's float32 scales for its rows and any for its inputs."""
         total = 0.0
         for name, weight in module.named_parameters():
             if stored := text_formats.get(prefix + name):
@@ -71,9 +71,9 @@ def footprint_of(
         blocks=blocks,
         decoder=decoder * decoder_dtype(hardware).itemsize,
         others=refiner + ends * size + full_precision * torch.float32.itemsize,
-        # Its vocabulary is never loaded, and stands for the activations: of the text encoder, or of decoding.
+        # The text encoder's vocabulary is never on the device, so its size stands in for the activations.
         least_working=text_encoder,
-        working_per_row=int(per_row * size * _HEADROOM / processes) + (_CLIP_BYTES_PER_ROW if processes > 1 else 0),
+        working_per_row=int(per_row * size * _HEADROOM / processes) + (_CHUNK_BYTES_PER_ROW if processes > 1 else 0),
         reading=min(READ_AHEAD_BYTES, sum(blocks)),
         table=config.num_layers * TABLE_LINES * 6 * config.hidden_size * size,
         processes=processes,

@@ -28,7 +28,7 @@ class PinnedInPlace:
 
 
 def read_buffer(size: int, device: torch.device) -> Tensor:
-    """For bytes on their way from a file. It comes from torch's pool, which saves pinning it for every read."""
+    """A buffer to read a file into. It comes from torch's pool, which saves pinning it for every read."""
     if _may_pin(device):
         try:
             return torch.empty(size, dtype=torch.uint8, pin_memory=True)

@@ -12,7 +12,7 @@ STAGING_BUFFERS = 2  # one block runs while the next arrives
 _RESERVE_BYTES = GIB  # kernels, workspaces and fragmentation
 _HOST_RESERVE_BYTES = 3 * GIB  # left for the compiler and CUDA's libraries before any block waits in RAM
 _TEXT_MARGIN_BYTES = 3 * GIB  # left free where only part of the text encoder fits: a few more layers would gain little
-_SLACK_BYTES = _RESERVE_BYTES // 4  # what a slightly larger pass may borrow from that, rather than move blocks
+_SLACK_BYTES = _RESERVE_BYTES // 4  # of the reserve, which a slightly larger pass may use rather than move blocks
 _FRAME_BYTES_PER_ROW = 2 * 4 * 32 * 32 * 3  # a row decodes to four frames of its square, which are then joined
 _GOLDEN_RATIO = 0.618034
 
@@ -35,7 +35,7 @@ class Memory(NamedTuple):
 
 
 class Demand(NamedTuple):
-    """What of a pass decides its memory."""
+    """The sizes of a pass that decide its memory."""
 
     rows: int
     steps: int
@@ -55,7 +55,7 @@ class Footprint:
     processes: int
     vision_tower: int
     text_layer: int  # as it is stored
-    text_layers: int  # how many of them each process runs
+    text_layers: int  # the text encoder layers that each process runs
     vocabulary: int  # in RAM
 
     def working(self, rows: int) -> int:
@@ -87,7 +87,7 @@ class Placement:
 
     @property
     def keeps_vocabulary(self) -> bool:
-        """With it, a new text reads no file at all."""
+        """Whether the vocabulary stays in RAM. It does when all layers stay, so that a new text reads no file."""
         return self.text_layers == self.footprint.text_layers
 
     @property
@@ -95,7 +95,7 @@ class Placement:
         return self.text_layers and self.footprint.vision_tower + self.text_layers * self.footprint.text_layer
 
     def spare(self, demand: Demand) -> Memory:
-        """What is left during such a pass: less than nothing if it does not fit."""
+        """The memory that is left during such a pass, which is negative if it does not fit."""
         footprint, blocks = self.footprint, self.footprint.blocks
         on_device = footprint.others + footprint.working(demand.rows)
         on_device += sum(blocks) - sum(blocks[index] for index in self.from_ram + self.from_files)
@@ -138,7 +138,7 @@ class Placement:
 
 
 def choose_placement(footprint: Footprint, demand: Demand, memory: Memory, counts: Sequence[int]) -> Placement:
-    """The fastest that fits, with one of `counts` resident blocks."""
+    """The fastest placement that fits, with one of `counts` resident blocks."""
     tried = []
     for placement in _fastest_first(Placement(footprint, demand, memory), counts):
         if placement.fits(demand):
@@ -159,7 +159,7 @@ def choose_placement(footprint: Footprint, demand: Demand, memory: Memory, count
 
 
 def _with_text_layers(placement: Placement) -> Placement:
-    """As many as fit in what all else leaves."""
+    """Keep as many text encoder layers as fit in the memory that is left."""
     for layers in range(placement.footprint.text_layers, 0, -1):
         keeping = replace(placement, text_layers=layers)
         if keeping.fits(placement.demand) and (keeping.keeps_vocabulary or _has_margin(keeping)):
@@ -174,8 +174,8 @@ def _has_margin(placement: Placement) -> bool:
 
 def _fastest_first(resident: Placement, counts: Sequence[int]) -> Iterator[Placement]:
     sizes = resident.footprint.blocks
-    # However many are streamed, they lie evenly among the resident ones, whose work hides the copies.
-    # And to stream one more moves no other.
+    # In this order, any number of streamed blocks lie evenly among the resident ones, whose work hides the copies,
+    # and streaming one more block moves no other.
     order = sorted(range(len(sizes)), key=lambda index: (index + 1) * _GOLDEN_RATIO % 1)
     for decoder_from_files in (False, True):
         for count in sorted(counts, reverse=True):

@@ -29,7 +29,7 @@ def free_ram_bytes() -> int:
 
 
 def held_ram_bytes(pids: Iterable[int]) -> int:
-    """With the pages that they share counted once, where the system tells which those are."""
+    """The RAM that these processes hold. Shared pages count once, where the system reports them."""
     held = 0
     for pid in pids:
         with suppress(psutil.Error):
@@ -39,7 +39,7 @@ def held_ram_bytes(pids: Iterable[int]) -> int:
 
 
 def peak_ram_bytes() -> int:
-    """Since the process began."""
+    """The most RAM that this process has held since it began."""
     try:
         import resource
     except ImportError:  # Windows
@@ -58,7 +58,7 @@ def _room_under_own_limit(pids: Iterable[int]) -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """Under each limit of this process's groups and of those around them. Cached files give way, so do not count."""
+    """The free bytes under each limit of this process's cgroups and their parents. The page cache counts as free."""
     for folder in _cgroup_folders():
         with suppress(OSError):
             counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -72,7 +72,7 @@ def _room_in_cgroups() -> Iterator[int]:
 
 
 def _cgroup_folders() -> Iterator[Path]:
-    """Up to the mount's root, which in a container may be the only one that can be seen."""
+    """This process's cgroups, up to the mount's root, which may be the only one that a container shows."""
     lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
     for _, controllers, name in (line.split(":", 2) for line in lines):
         if not controllers or "memory" in controllers.split(","):

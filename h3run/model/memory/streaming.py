@@ -21,7 +21,7 @@ _ALIGNMENT = 512
 
 
 class BlockStack:
-    """Yields each block when its weights are in place. All begin in their files.
+    """Yields each block when its weights are in place. At first, every block is in its files.
 
     The parameters of a block that waits in RAM point into one of two staging buffers, so the block itself cannot tell.
     """
@@ -42,7 +42,7 @@ class BlockStack:
         return sum(len(parked.content) for parked in self._parked.values())
 
     def place(self, from_ram: Container[int], from_files: Container[int], progress: Progress) -> None:
-        """Reads only the blocks whose home changes. If it is interrupted, it can be called again."""
+        """Move the blocks whose home changes. After an interruption, this can be called again."""
         homes: list[Home] = [
             "RAM" if index in from_ram else "files" if index in from_files else "device"
             for index in range(len(self._blocks))
@@ -96,7 +96,7 @@ class BlockStack:
         self._hardware.release_memory()
 
     def _park(self, block: nn.Module) -> PinnedInPlace:
-        """The processes of a group have the same blocks, so they keep one copy, and each writes a part of it."""
+        """Move a block to RAM. A group keeps one shared copy, of which each process writes a part."""
         contents = (parameter.detach().flatten().view(torch.uint8) for parameter in block.parameters())
         packed = torch.cat([pad(content, (0, -len(content) % _ALIGNMENT)) for content in contents])
         empty(block)

@@ -25,7 +25,7 @@ _CPU = torch.device("cpu")
 
 
 class QuantizedShards:
-    """Everything about the formats is checked when it is made."""
+    """Shards with quantised layers. Making one checks every layer's format."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
@@ -82,7 +82,7 @@ class QuantizedShards:
         return Quantized(codes, row_scale, block_scale, rotation, input_scale)
 
     def _options(self) -> dict[str, Any]:
-        """By layer, from the header or from a tensor of JSON beside the weight."""
+        """Each layer's quantisation options, from the header or from a tensor of JSON beside the weight."""
         shards = self._shards
         marks = {name: torch.uint8 for name in shards.shapes if name.endswith(f".{_MARK}")}
         try:
@@ -125,7 +125,7 @@ def _tiles(outputs: int, inputs: int) -> tuple[int, int]:
 
 
 def _unswizzled(scales: Any, outputs: int, inputs: int) -> Tensor:
-    """They are stored as tensor cores want them: in tiles of 128 rows by 4 blocks, each as [32 rows, 4 of those, 4]."""
+    """NVFP4's block scales by row. A file has them in tiles of 128 rows by 4 blocks, each as [32, 4, 4]."""
     down, across = _tiles(outputs, inputs)
     rows = scales.view(torch.uint8).view(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(down * 128, across * 4)
     return rows[:outputs, : inputs // NVFP4_BLOCK].contiguous().view(FP8)

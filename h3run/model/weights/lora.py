@@ -23,7 +23,7 @@ _TENSOR = re.compile(
     r"(?:(?P<down>lora_A|lora[_.]down)|(?P<up>lora_B|lora[_.]up)|(?P<alpha>(?:lora_)?alpha$))"
     r"(?P<default>\.default)?(?:\.weight)?"
 )
-_KOHYA = "lora_unet_"  # which writes every dot as an underscore
+_KOHYA = "lora_unet_"  # kohya's names have every dot as an underscore
 _NAMES_WITH_UNDERSCORES = (
     *("token_refiner", "final_layer", "time_embedder", "proj_in", "proj_out", "video_out", "audio_out"),
     *("qkv_proj", "out_proj", "adaln_proj", "condition_proj", "video_patch_proj", "audio_patch_proj"),
@@ -46,13 +46,13 @@ class Adapter(NamedTuple):
     up: Tensor
 
     def add_to(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        """As a forward hook."""
+        """A forward hook that adds the LoRA's term to a layer's output."""
         return output + linear(linear(inputs[0], self.down), self.up)
 
 
 @dataclass(frozen=True, eq=False)
 class _Pair:
-    """One of a file's. Its `up` may have the rows of several of our layers."""
+    """A file's down and up matrices. `up` may have the rows of several of our layers."""
 
     source: LoraSource
     down: str
@@ -63,7 +63,7 @@ class _Pair:
 
 
 class Loras:
-    """Checked against a stock transformer: every tensor has a linear layer of the right shape."""
+    """A run's LoRAs, checked against a stock transformer: every tensor needs a linear layer of the right shape."""
 
     def __init__(self, sources: Sequence[LoraSource], transformer: Any) -> None:
         self._config, self._is_pruned = transformer.config, is_pruned(transformer)
@@ -81,7 +81,7 @@ class Loras:
         return sum(pair.rank for pair in self._pairs(layers))
 
     def adapter(self, layers: Sequence[str], device: torch.device, dtype: torch.dtype) -> Adapter | None:
-        """Of all the LoRAs together, for layers of one input whose outputs are joined."""
+        """One adapter for all the LoRAs, on layers that share an input and whose outputs are concatenated."""
         downs, ups = [], []
         for pair in self._pairs(layers):
             [read] = pair.source.tensors.read([{pair.down: dtype, pair.up: torch.float32}], device)

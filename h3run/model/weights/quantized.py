@@ -29,7 +29,7 @@ class Format:
 
 
 class Quantized(NamedTuple):
-    """The first three have a row for each output."""
+    """A quantized matrix. `weight`, `scale` and `block_scale` have a row for each output."""
 
     weight: Tensor
     scale: Tensor  # [outputs, 1], float32
@@ -71,7 +71,7 @@ def rows_of(weight: Weight, rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def stacked(parts: Sequence[Weight], dtype: torch.dtype) -> Weight:
-    """One weight with the rows of all. It stays quantized if they are, and alike, as the parts of a fused layer are."""
+    """Concatenate weights' rows. The result stays quantized if all have one format, as a fused layer's parts do."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -103,7 +103,7 @@ def group_for(inputs: int) -> int:
 
 
 def as_int8(weight: Weight, dtype: torch.dtype) -> Quantized:
-    """Rotated, which spreads an outlier over its group: without that, one would take all of a row's 8 bits."""
+    """Quantize after a rotation, which spreads an outlier over its group. Otherwise it would take a row's 8 bits."""
     if isinstance(weight, Quantized) and weight.weight.dtype == torch.int8 and weight.input_scale is None:
         return weight
     matrix = dense(weight, dtype)
@@ -113,7 +113,7 @@ def as_int8(weight: Weight, dtype: torch.dtype) -> Quantized:
 
 
 def _nvfp4_values(codes: Tensor, block_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Exact in bf16 too: a code has two bits of mantissa, and its block's scale four."""
+    """Expand NVFP4 codes. Exact in bf16 too: a code has two bits of mantissa, and its block's scale four."""
     values = torch.tensor([*_NVFP4_SIZES, *(-size for size in _NVFP4_SIZES)], dtype=dtype, device=codes.device)
     pairs = torch.cartesian_prod(values, values).index_select(0, codes.flatten().int())  # the high nibble first
     return pairs.view(len(codes), -1, NVFP4_BLOCK).mul_(block_scale.to(dtype)[..., None]).flatten(1)
@@ -127,7 +127,7 @@ def _are_alike(first: Quantized, other: Weight) -> bool:
 
 
 def _by_bytes(change: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Not every operator takes FP8."""
+    """Apply `change` to FP8 tensors as bytes, since not every operator takes FP8."""
     if tensors[0].dtype != FP8:
         return change(*tensors)
     return change(*(tensor.view(torch.uint8) for tensor in tensors)).view(FP8)

@@ -1,4 +1,4 @@
-"""Weights under MiniMax's or ComfyUI's names, as a source with diffusers' names and rows. Nothing above this knows."""
+"""Weights under MiniMax's or ComfyUI's names, as a source with diffusers' names and rows."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -42,7 +42,7 @@ def vae_rule(config: Any) -> Rule:
     def rule(name: str, rows: Tensor) -> dict[str, Tensor]:
         for theirs, ours in _VAE_NAMES.items():
             name = re.sub(theirs, ours, name)
-        if ".to_qkv." in name:  # head by head, in every layout
+        if ".to_qkv." in name:  # head by head, in every packaging
             parts = rows.view(config["decoder_num_attention_heads"], 3, -1).unbind(1)
             return {
                 name.replace("qkv", part): part_rows.flatten() for part, part_rows in zip("qkv", parts, strict=True)
@@ -106,7 +106,7 @@ class Renamed:
             yield self._ours(group, next(arriving))
 
     def read_rows(self, name: str, rows: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Of a tensor that only has another name."""
+        """Only for a tensor whose rows the rule leaves in order."""
         return self._source.read_rows(self._places[name].name, rows, dtype, device)
 
     def _ours(self, group: Wanted, stored: Mapping[str, Weight]) -> dict[str, Weight]:

@@ -123,7 +123,7 @@ class Shards:
 
 
 def _on_the_device(spans: Sequence[_Span], device: torch.device, readers: Group) -> Generator[Tensor, None, None]:
-    """The processes take the spans in turn, so that a node reads its files once."""
+    """Each span's bytes on the device. The processes take turns to read one, so that a node reads its files once."""
     with closing(_read_ahead(spans[readers.rank :: readers.size], device)) as own:
         for owner, span in zip(cycle(range(readers.size)), spans):
             is_own = owner == readers.rank

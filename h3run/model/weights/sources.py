@@ -1,4 +1,4 @@
-"""A model's files, opened as sources of tensors with diffusers' names, whatever their layout."""
+"""A model's files, opened as sources of tensors with diffusers' names, whatever their packaging."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -51,7 +51,7 @@ def _rule(part: str, weights: Weights, progress: Progress) -> renaming.Rule:
 
 
 def open_loras(weights: Weights) -> list[LoraSource]:
-    """The checkpoint, and then the further ones."""
+    """The checkpoint, and then the further LoRAs."""
     files = [LoraFile(str(weights.lora), weights.lora)] if weights.lora else []
     sources = []
     for file in (*files, *weights.further):
@@ -62,7 +62,7 @@ def open_loras(weights: Weights) -> list[LoraSource]:
 
 
 def original_lora(weights: Weights) -> TensorSource | None:
-    """The one that the model would run with by default, if it can be had."""
+    """The LoRA that the model would run with by default, if it can be had."""
     with suppress(H3RunError):
         return Shards([default_checkpoint(weights.files.folder)])
     return None

@@ -28,7 +28,7 @@ class TensorSource(Protocol):
 
     @property
     def formats(self) -> Mapping[str, Format]:
-        """Of the weights that are read as `Quantized`."""
+        """The formats of the weights that are read as `Quantized`."""
 
     def read(
         self, groups: Sequence[Wanted], device: torch.device, readers: Group = ALONE
@@ -40,7 +40,7 @@ class TensorSource(Protocol):
 
 @dataclass(frozen=True)
 class RandomTensors:
-    """A name gives the same values each time, scaled to keep activations near 1."""
+    """Random weights. A name gives the same values each time, scaled to keep activations near 1."""
 
     shapes: Shapes
     formats: Mapping[str, Format] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class RandomTensors:
         )
 
     def _draw(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """With no wider copy on the way, which would count in the peak memory that is being measured."""
+        """Drawn in `dtype` itself: a wider copy would count in the peak memory that is being measured."""
         shape, generator = self.shapes[name], torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(shape, dtype=dtype, device=device, generator=generator)
         if len(shape) == 1 or name.endswith("weight_g"):
@@ -99,7 +99,7 @@ class Filler:
             yield dict(zip(names, next(arriving).values(), strict=True))
 
     def read(self, names: Sequence[str], prefixes: Sequence[str]) -> Iterator[dict[str, Tensor]]:
-        """The same, expanded."""
+        """As `read_as_stored`, with quantized weights expanded."""
         arriving = self.read_as_stored(names, prefixes)
         for prefix in prefixes:
             yield {name: dense(weight, self._dtype_of(prefix + name)) for name, weight in next(arriving).items()}
@@ -109,7 +109,7 @@ class Filler:
         module.eval().to(self.device)  # computed buffers, which are not in the files
 
     def each_in_turn(self, layer: nn.Module, prefixes: Sequence[str]) -> Turns:
-        """One layer as each of several alike, whose weights are on the device only until the next is asked for."""
+        """Yield `layer` with each prefix's weights, which are on the device only until the next is asked for."""
         arriving = self.read(list(layer.eval().state_dict()), prefixes)
         for _ in prefixes:
             with holding(layer, next(arriving)):
@@ -127,7 +127,7 @@ def check_fit(wanted: Shapes, source: TensorSource) -> None:
     for name, shape in wanted.items():
         if name not in source.shapes:
             raise InputError(
-                f"there is no tensor {name}, so this is another model, or a layout that h3run does not read"
+                f"there is no tensor {name}, so this is another model, or a packaging that h3run does not read"
             )
         if source.shapes[name] != shape:
             raise InputError(f"{name} has shape {source.shapes[name]}, but the model's config needs {shape}")
