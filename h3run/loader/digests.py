@@ -46,7 +46,8 @@ def sha256_of_files(paths: Sequence[Path], progress: Progress, afresh: bool = Fa
             raise RunError(f"{path} changed while it was being hashed")
         digests[path] = digest.hexdigest()
         if started - before[-1] > _SETTLED_NS:
-            _remember(before, digests[path])
+            memo = digests[path].encode() + DIGESTS.mark
+            DIGESTS.add(json_sha256(before), len(memo), lambda entry: entry.write_bytes(memo))
 
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
@@ -66,11 +67,6 @@ def git_blob_sha1(path: Path) -> str:
     """How the Hub names a small file's content."""
     content = path.read_bytes()
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
-
-
-def _remember(file_signature: object, digest: str) -> None:
-    content = digest.encode() + DIGESTS.mark
-    DIGESTS.add(json_sha256(file_signature), len(content), lambda memo: memo.write_bytes(content))
 
 
 def _remembered(path: Path) -> str | None:

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from h3run.errors import H3RunError, RunError, is_disk_full
+from h3run.errors import RunError, is_disk_full
 from h3run.files import write_whole
 from h3run.loader.digests import git_blob_sha1
 from h3run.loader.folder import is_model_file
@@ -117,18 +117,14 @@ def _advice(repository: Repository) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the HTTP client, and so its errors, differ between huggingface_hub's releases
-        raise _explain(error, repository) from error
-
-
-def _explain(error: BaseException, repository: Repository) -> H3RunError:
-    # The client wraps most refusals in an error that says only that the file is not cached.
-    while isinstance(error, errors.LocalEntryNotFoundError | ValueError) and error.__cause__:
-        error = error.__cause__
-    return RunError(f"cannot fetch {repository.repo}: {_what_to_do(error, repository)}")
+        raise RunError(f"cannot fetch {repository.repo}: {_what_to_do(error, repository)}") from error
 
 
 def _what_to_do(error: BaseException, repository: Repository) -> str:
     """Advice for a failed fetch. It leaves out an HTTP error's own text, which can hold a signed address."""
+    # The client wraps most refusals in an error that says only that the file is not cached.
+    while isinstance(error, errors.LocalEntryNotFoundError | ValueError) and error.__cause__:
+        error = error.__cause__
     page, kept = page_of(repository), "Finished files are kept"
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     # To those without access, a gated repository lists its hashes as asterisks.

@@ -84,10 +84,10 @@ def locate(
         files = files.with_configs(folder := pinned_configs())
         configs = Configs.of_diffusers(folder)
     lora = checkpoint_file(files.folder, checkpoint)
+    if model is not None:
+        model = str(model if model in (MINI, COMPACT) else Path(model).expanduser().absolute())
     return Weights(
-        model=None
-        if model is None
-        else str(model if model in (MINI, COMPACT) else Path(model).expanduser().absolute()),
+        model=model,
         checkpoint=None if checkpoint is None else str(lora or NO_LORA),
         files=files,
         configs=configs,

@@ -37,12 +37,7 @@ class _Processor:
 class Baseline:
     """Upstream's method. With `flex` it runs FlexAttention, and otherwise torch's attention with the whole mask."""
 
-    def __init__(
-        self,
-        description: Description,
-        branches: Sequence[Tokens],
-        flex: bool,
-    ) -> None:
+    def __init__(self, description: Description, branches: Sequence[Tokens], flex: bool) -> None:
         blueprint, sources, hardware = description.blueprint(), description.sources, description.hardware
         device, loras = hardware.device, Loras(description.loras, blueprint.transformer)
         self._hardware, self._rules, self._flex = hardware, description.rules, flex

@@ -78,7 +78,7 @@ class Doctor:
             checks["several cards"] = self._several_cards
         if self._model in (None, COMPACT):
             checks |= {"pinned model": lambda: self._capacity(None), "compact model": lambda: self._capacity(COMPACT)}
-            checks["choice"] = self._choice
+            checks["choice"] = lambda: choice(*self._capacities.values())
         for name, check in checks.items():
             try:
                 yield Check(name, *check())
@@ -110,16 +110,12 @@ class Doctor:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            return (
-                "warn",
-                f"the cache {folder} cannot be written ({error.strerror}), so runs start slowly. Set H3RUN_CACHE",
-            )
+            problem = f"the cache {folder} cannot be written ({error.strerror})"
+            return "warn", f"{problem}, so runs start slowly. Set H3RUN_CACHE"
         free = f"{(room := free_disk_bytes(folder)) / GIB:.1f} GiB free for the cache, {folder}"
-        return (
-            ("ok", free)
-            if room >= _CACHE_BYTES
-            else ("warn", f"{free}. Free {_CACHE_BYTES // GIB} GiB, or runs start slowly")
-        )
+        if room < _CACHE_BYTES:
+            return "warn", f"{free}. Free {_CACHE_BYTES // GIB} GiB, or runs start slowly"
+        return "ok", free
 
     def _compiler(self) -> Finding:
         compilers = [os.environ.get("CC", "gcc"), os.environ.get("CXX", "g++")]
@@ -151,9 +147,8 @@ class Doctor:
         if load_patch().sha256 != pin.patch_sha256:
             return "fail", "the single_egress patch is not the pinned one. Reinstall h3run"
         hashed = f"{len(identity.files)} files, {'hashed afresh' if rehash else 'hashed'}"
-        return "ok", f"{hashed}: " + (
-            f"pinned to {pin.upstream_commit[:7]}" if identity.pinned else "not the pinned ones"
-        )
+        verdict = f"pinned to {pin.upstream_commit[:7]}" if identity.pinned else "not the pinned ones"
+        return "ok", f"{hashed}: {verdict}"
 
     def _placement(self) -> Finding:
         if self._needs_gpu and not self._hardware.is_cuda:
@@ -170,11 +165,9 @@ class Doctor:
         if isinstance(placement, str):
             return "fail", placement
         detail = f"{placement}, for 832×480 and 124 frames"
-        return (
-            ("warn", f"{detail}. With more free RAM, no step would wait for a disk")
-            if placement.from_files
-            else ("ok", detail)
-        )
+        if placement.from_files:
+            return "warn", f"{detail}. With more free RAM, no step would wait for a disk"
+        return "ok", detail
 
     @cached_property
     def _capacities(self) -> dict[str | None, Capacity]:
@@ -183,9 +176,6 @@ class Doctor:
 
     def _capacity(self, model: str | None) -> Finding:
         return "ok" if self._capacities[model].will_run else "warn", str(self._capacities[model])
-
-    def _choice(self) -> Finding:
-        return choice(*self._capacities.values())
 
     def _tiny_run(self) -> Finding:
         runner = Runner(MINI, str(self._hardware.device), profile=self._profile.name)

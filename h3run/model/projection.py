@@ -11,7 +11,6 @@ from h3run import internals
 from h3run.model.weights.lora import Adapter, Loras
 from h3run.model.weights.quantized import (
     NVFP4,
-    QUANTIZED_FIELDS,
     Format,
     Quantized,
     Weight,
@@ -50,7 +49,7 @@ class Projection(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.matmul: str | None = None
-        for name in (*QUANTIZED_FIELDS, "down", "up"):
+        for name in (*Quantized._fields, "down", "up"):
             self.register_parameter(name, None)
 
     @property
@@ -79,7 +78,7 @@ class Projection(nn.Module):
         return linear(x, _expand(*weight, self.up, x.dtype))
 
     def _quantized(self) -> Quantized:
-        return Quantized(*(getattr(self, name) for name in QUANTIZED_FIELDS))
+        return Quantized(*(getattr(self, name) for name in Quantized._fields))
 
 
 def _fill_spare_columns(wide: Tensor, down: Tensor) -> None:
@@ -185,7 +184,7 @@ def _tensors(
     if matmul == "int8":
         weight = as_int8(weight, dtype)
     if isinstance(weight, Quantized) and matmul != "fp8":
-        return dict(zip(QUANTIZED_FIELDS, weight, strict=True)) | {"down": down, "up": up}
+        return weight._asdict() | {"down": down, "up": up}
     matrix = dense(weight, dtype) if up is None else torch.cat([dense(weight, dtype), up], 1)
     matrix, scale = rows_to_fp8(matrix) if matmul == "fp8" else (matrix, None)
     return {"weight": matrix, "scale": scale, "down": down}

@@ -104,10 +104,8 @@ class Branch:
 
         generated = hidden[0, len(self._before) :][: len(self._output_times)]
         generated = transformer.norm_out(generated, embedded_times, self._output_times).float()
-        audio, video = (
-            transformer.audio_proj_out(generated[: len(audio)]),
-            transformer.proj_out(generated[len(audio) :]),
-        )
+        video = transformer.proj_out(generated[len(audio) :])
+        audio = transformer.audio_proj_out(generated[: len(audio)])
         audio = group.all_gather(audio, list(map(_length, self._audios)))
         video = group.all_gather(video, list(map(_length, self._videos)))
         return Latents(

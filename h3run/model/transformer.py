@@ -59,13 +59,7 @@ class Transformer:
     """Takes over an empty stock transformer."""
 
     def __init__(
-        self,
-        module: Any,
-        source: TensorSource,
-        loras: Loras,
-        hardware: Hardware,
-        profile: Profile,
-        kernels: Kernels,
+        self, module: Any, source: TensorSource, loras: Loras, hardware: Hardware, profile: Profile, kernels: Kernels
     ) -> None:
         self.module, self._kernels, self._loras = module.eval(), kernels, loras
         # Only AdaLN's layers are called `linear`.

@@ -56,7 +56,6 @@ class Quantized(NamedTuple):
         return [name for name in self._fields[:3] if getattr(self, name) is not None]
 
 
-QUANTIZED_FIELDS = Quantized._fields
 Weight = Tensor | Quantized
 
 
