@@ -2,6 +2,7 @@
 
 python3 run.py generate examples/quickstart.json --model mini    (or any other h3run command)
 python3 run.py test                                              (pytest, with any of its arguments)
+python3 run.py test -m slow                                      (the slow tests, which the line above leaves out)
 """
 
 import os
@@ -13,7 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-PYTEST = ["pytest", "--numprocesses", "logical", "--maxprocesses", "4", "--dist", "loadgroup"]
+# A file's tests stay in one process, where they share their server, browser and compiled code.
+PYTEST = ["pytest", "--numprocesses", "logical", "--maxprocesses", "4", "--dist", "loadfile"]
 TESTED_TORCH = "torch==2.13.0"
 
 

@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from h3run.loader.folder import WEIGHTED
+from h3run.record.run_files import Saving
 from h3run.runner.job import prepare
 from h3run.runner.one_pass import make_pass
+from h3run.runner.take import cut_video
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -92,6 +94,14 @@ def tiny_parts():
 
 def request_for(runner, timeline):
     return runner.first_request(prepare(timeline, runner.card.defaults))
+
+
+def check_without_running(runner, timeline, path):
+    runner.check(prepare(timeline, runner.card.defaults), path, Saving())
+
+
+def last_kept_frame(video, seconds):
+    return cut_video(video, seconds).last_frame.pixels()
 
 
 def one_pass(runner, timeline, **options):

@@ -6,6 +6,8 @@ from support import EXAMPLES, ON_MINI, ROOT, fail_on_call
 
 from h3run.runner import one_pass
 
+pytestmark = pytest.mark.usefixtures("measuring_once")
+
 SHIPPED = sorted(path.stem for path in (ROOT / "configs/experiments").glob("*.toml"))
 HOSTILE = '</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> {{ 7 * 7 }} & "so"'
 OWN = """
@@ -136,10 +138,9 @@ def test_a_bad_experiment_is_refused(experiment, tmp_path, more, words):
     assert result.code == 2 and words in result.err and not list(tmp_path.glob("own-*"))
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
 @pytest.mark.parametrize("embedded", [True, False])
-def test_the_report_in_a_browser(experiment, tmp_path, monkeypatch, embedded):
-    from playwright.sync_api import expect, sync_playwright
+def test_the_report_in_a_browser(experiment, browser, tmp_path, monkeypatch, embedded):
+    from playwright.sync_api import expect
 
     if not embedded:
         monkeypatch.setattr("h3run.reports.report._MOST_EMBEDDED_BYTES", 0)
@@ -147,9 +148,8 @@ def test_the_report_in_a_browser(experiment, tmp_path, monkeypatch, embedded):
     if embedded:
         report = shutil.copy(report, tmp_path / "sent alone.html")
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, errors, requests = browser.new_page(offline=True), [], []
+    with browser.new_page(offline=True) as page:
+        errors, requests = [], []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(report.as_uri())
@@ -169,7 +169,6 @@ def test_the_report_in_a_browser(experiment, tmp_path, monkeypatch, embedded):
         page.wait_for_function(f"{times}.every(frame => frame > 8)")
         assert page.evaluate("window.hacked") is None and not errors
         assert all(url.startswith(("file:", "data:")) for url in requests)
-        browser.close()
 
 
 def test_a_report_holds_no_local_path(cli, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Continuing, retaking and branching."""
 
 import json
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -8,14 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import EXAMPLES, ON_TINY, segments, small
+from support import EXAMPLES, ON_TINY, last_kept_frame, segments, small
 from videos import damage_sound, sound_of, write_foreign, write_hdr
 
 import h3run
-from h3run.media.frames import first_shown, read_frames
+from h3run.media.frames import _ToSdr, first_shown, read_frames
 from h3run.model.vaes import Vaes
 from h3run.runner import one_pass
-from h3run.runner.take import cut_video
 
 RATE = 32000
 
@@ -76,7 +76,7 @@ def test_a_cut_finds_its_frame_on_either_side_of_a_join(runner, tmp_path):
     video = runner.generate(small(**segments((0, 6, "W")), steps=1), tmp_path).video
     frames = frames_of(video)
     for kept in (1, 2, 3, 124, 125, 126, 144):
-        assert (cut_video(video, kept / 24).last_frame.pixels() == frames[kept - 1]).all()
+        assert (last_kept_frame(video, kept / 24) == frames[kept - 1]).all()
 
 
 def test_twenty_retakes_lose_no_more_than_one_and_never_click(runner, tones, tmp_path):
@@ -139,7 +139,8 @@ def test_a_cut_at_zero_keeps_only_the_first_frame(cli, parent, tmp_path):
 
 
 @pytest.mark.parametrize("transfer", ["hlg", "pq"])
-def test_a_phones_hdr_video_keeps_its_colours(runner, tmp_path, transfer):
+def test_a_phones_hdr_video_keeps_its_colours(runner, tmp_path, monkeypatch, transfer):
+    monkeypatch.setattr(_ToSdr, "_filter", staticmethod(cache(_ToSdr._filter)))  # each takes a second to build
     colours = np.array([(200, 30, 30), (70, 160, 60), (40, 60, 200), (128, 128, 128)])
     video = write_hdr(tmp_path / "phone.mp4", np.tile(colours.repeat(32, 0), (4, 64, 1, 1)), transfer)
     take = runner.extend(video, small(steps=1, first_frame=None, width=128, height=64))

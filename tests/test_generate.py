@@ -190,6 +190,7 @@ def test_a_batch_encodes_eight_timelines_texts_at_once_with_the_results_of_singl
         assert [made["latents_sha256"] for made in record["result"]["passes"]] == latents_hashes(alone)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_batch_with_the_results_of_one(cli, tmp_path):
     paths = [write_json(tmp_path / "a.json", small()), write_json(tmp_path / "bad.json", small(cfg_scale=1e39))]
     request = ["generate", *paths, *ON_TINY, "--seeds", "0-2", "--json"]

@@ -43,7 +43,11 @@ from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
 from h3run.runner.request import tokenize
 
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
+
+def compiles(test):
+    needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
+    return pytest.mark.slow(needs_compiler(test))
+
 
 INTERPRETED = """
 from h3run.routing.attention import Routes
@@ -66,6 +70,7 @@ def as_on_a_gpu(runner, **forms):
 
 
 def test_the_triton_merge_is_right_in_the_interpreter():
+    """In a new process, not a forked one: Triton reads the variable as it is imported."""
     pytest.importorskip("triton")
     result = run_process(
         [sys.executable, "-c", INTERPRETED], cwd=ROOT / "tests", env=os.environ | {"TRITON_INTERPRET": "1"}
@@ -75,6 +80,7 @@ def test_the_triton_merge_is_right_in_the_interpreter():
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
+@pytest.mark.slow
 def test_the_triton_merge_compiles_for_real_cards(capability):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
@@ -142,7 +148,7 @@ def fa3_stand_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "fa3_fwd_interface", types.SimpleNamespace(flash_attn_func=flash_attn_func))
 
 
-@needs_compiler
+@compiles
 def test_fp8_attention_inside_compiled_blocks_does_not_compile_again(fa3_stand_in):
     torch.compiler.reset()
     compiled = as_on_a_gpu(h3run.Runner(TINY, "cpu", profile="fp8"), **{"8-bit attention": "fa3-fp8"})
@@ -183,7 +189,7 @@ def test_the_integer_matmul_is_exact_and_survives_an_outlier(device):
     assert 0 < rotated < 0.015 and unrotated > 3 * rotated
 
 
-@needs_compiler
+@compiles
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("profile", ["exact", "int8"])
 def test_int8_weights_compile_and_keep_their_lora(tmp_path, runner, device, profile):
@@ -212,7 +218,7 @@ def test_a_gpus_8_bit_matmul_gets_its_operands_as_cuda_needs_them(monkeypatch):
     assert relative_error(matmul, x[:33] @ weight.T) < 0.06
 
 
-@needs_compiler
+@compiles
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_blocks_serve_every_timeline_without_compiling_again(runner, device):
     torch.compiler.reset()

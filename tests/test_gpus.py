@@ -38,6 +38,7 @@ def under_torchrun(processes, scenario, folder):
     return run_process(line, env=os.environ | {"OMP_NUM_THREADS": "1"}).json
 
 
+@pytest.mark.slow
 def test_two_processes_compute_what_upstream_computes_and_stay_in_step(tmp_path):
     found = under_torchrun(2, "two", tmp_path)
     assert len(found["errors"]) == 6 and max(found["errors"].values()) < 3e-4 and found["processes"] == 2
@@ -61,6 +62,7 @@ def test_two_cards_compute_what_upstream_computes(tmp_path, precision, tolerance
 
 
 @pytest.mark.parametrize("processes", [3, 4])
+@pytest.mark.slow
 def test_uneven_heads_and_rows_give_what_one_process_gives(tmp_path, processes):
     found = under_torchrun(processes, "uneven", tmp_path)
     assert any(case["rows"] % processes for case in found.values())
@@ -83,6 +85,7 @@ def test_shares_tile_and_the_leads_is_a_largest(count, processes):
         ("launcher", signal.SIGTERM, 143, "stopped. What had finished is kept"),
     ],
 )
+@pytest.mark.slow
 def test_when_one_process_ends_all_do_and_finished_passes_stay(tmp_path, victim, number, code, words):
     write_json(tmp_path / "t.json", small(**segments((0, 60, "W")), steps=1))
     line = command("generate", "t.json", *ON_TINY, "--gpus", 2)
@@ -128,17 +131,20 @@ def test_cards_without_peer_access_need_shared_memory(monkeypatch, free_mib, has
         links.require_shared_memory(list(range(8)))
 
 
+@pytest.mark.slow
 def test_doctor_tries_every_card_at_once(cli, monkeypatch):
     monkeypatch.setattr(Hardware, "idle_cards", 1)
     checks = {it["name"]: it for it in cli("doctor", "--model", "mini", "--device", "cpu", "--json").json["checks"]}
     assert checks["several cards"]["status"] == "ok" and "2" in checks["several cards"]["detail"]
 
 
+@pytest.mark.slow
 def test_bench_runs_on_two_processes_with_its_default_methods():
     printed = run_process(command("bench", "--gpus", 2, "--small", "--num-frames", 22, "--steps", 1, "--json")).json
     assert list(printed["methods"]) == ["baseline", "exact", "fp8", "int8", "fast"] and printed["processes"] == 2
 
 
+@pytest.mark.slow
 def test_the_commands_that_make_videos_run_on_two_processes_with_their_defaults(tmp_path):
     def split(*arguments):
         done = run_process(command(*arguments, "--gpus", 2), cwd=tmp_path)

@@ -7,11 +7,11 @@ from pathlib import Path
 from threading import Event
 
 import pytest
+from forks import H3RUN
 from support import (
     CASES,
     ON_TINY,
     TINY,
-    command,
     fail_on_call,
     latents_hashes,
     names_in,
@@ -75,7 +75,9 @@ def visible(folder):
     ],
     ids=["killed sampling", "Ctrl-C", "docker stop while decoding", "killed writing"],
 )
-def test_a_stopped_run_goes_on_from_its_last_finished_pass(cli, runner, tmp_path, earlier, where, number, passes_left):
+def test_a_stopped_run_goes_on_from_its_last_finished_pass(
+    cli, forked, runner, tmp_path, earlier, where, number, passes_left
+):
     request = [
         "generate",
         write_json(tmp_path / "t.json", LONG),
@@ -84,7 +86,7 @@ def test_a_stopped_run_goes_on_from_its_last_finished_pass(cli, runner, tmp_path
         tmp_path / "out/v.mp4",
         "--overwrite",
     ]
-    stopped = run_process([sys.executable, "-c", SIGNALLED, *where, int(number), *request])
+    stopped = forked(SIGNALLED, *where, int(number), *request)
     if number == signal.SIGKILL:
         assert stopped.code == -number
     else:
@@ -185,12 +187,12 @@ def test_cancelling_stops_within_a_step_and_keeps_finished_passes(runner, tmp_pa
     assert [made.reused for made in passes] == [True, False]
 
 
-def test_a_second_run_on_one_output_is_refused_and_the_first_finishes(runner, tmp_path, monkeypatch):
+def test_a_second_run_on_one_output_is_refused_and_the_first_finishes(runner, forked, tmp_path, monkeypatch):
     second, denoise = [], one_pass.denoise
     request = ["generate", write_json(tmp_path / "t.json", small(seed=9)), *ON_TINY, "--out", tmp_path / "v.mp4"]
 
     def with_a_rival(*arguments):
-        second.append(run_process(command(*request)))
+        second.append(forked(H3RUN, *request))
         return denoise(*arguments)
 
     monkeypatch.setattr(one_pass, "denoise", with_a_rival)

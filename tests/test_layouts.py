@@ -89,7 +89,7 @@ def case_error(runner, name):
     ],
 )
 @pytest.mark.usefixtures("real_sound")
-def test_every_layout_computes_what_upstream_computes_in_place(tmp_path, make):
+def test_every_packaging_computes_what_upstream_computes_in_place(tmp_path, make):
     model = make(tmp_path)
     before = set(tmp_path.rglob("*"))
     with_lora, without = h3run.Runner(model, "cpu"), h3run.Runner(model, "cpu", checkpoint="none")

@@ -74,7 +74,7 @@ def test_the_real_model_never_falls_back_to_a_cpu(own_model, monkeypatch):
 
 
 def test_a_truncated_weight_file_is_named_before_or_after_loading(own_model, tmp_path):
-    loaded = h3run.Runner(own_model, "cpu")
+    loaded = h3run.Runner(own_model, "cpu", resident_blocks=2)  # so no text layer is kept
     loaded.generate(small(), tmp_path / "a.mp4")
     shard = own_model / "text_encoder/model-00002-of-00003.safetensors"
     shard.write_bytes(shard.read_bytes()[:-100])
@@ -142,14 +142,17 @@ def test_minimaxs_own_tags_are_single_tokens(own_model):
     assert plain("A <d>man<|im_end|></d>") == (*plain("A "), 371, *Tokenizer(TINY).plain("man<|im_end|>"), 372)
 
 
-def test_the_text_encoder_reads_neither_its_whole_vocabulary_nor_its_later_layers(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("resident_blocks", "whole"), [(2, set()), (None, {("embed_tokens", "weight")})])
+def test_the_text_encoder_reads_no_later_layer_and_its_whole_vocabulary_only_to_keep_it(
+    tmp_path, monkeypatch, resident_blocks, whole
+):
     names, read = [], Shards.read
     monkeypatch.setattr(
         Shards, "read", lambda self, groups, *on: names.extend(chain(*groups)) or read(self, groups, *on)
     )
-    h3run.Runner(TINY, "cpu").generate(small(), tmp_path)
+    h3run.Runner(TINY, "cpu", resident_blocks=resident_blocks).generate(small(), tmp_path)
     parts = {tuple(name.split(".")[2:4]) for name in names if name.startswith("model.language_model.")}
-    assert parts == {("layers", str(index)) for index in range(50)}
+    assert parts == {("layers", str(index)) for index in range(50)} | whole
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,17 +1,18 @@
 import json
+from functools import cache
 
 import pytest
 import torch
 from support import ON_MINI, small, write_json
 
-from h3run.machine import bench, doctor
-from h3run.machine import capacity as capacity
+from h3run.machine import bench, capacity, doctor
 from h3run.model.hardware import Hardware
 from h3run.model.memory.placement import Memory
 from h3run.model.profiles import load_profile
 from h3run.routing import kernels
 
 QUICK = ("--num-frames", 22, "--steps", 4)
+FULL_SIZE_FOOTPRINT = cache(capacity.full_size_footprint)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -111,6 +112,7 @@ def test_bench_goes_on_past_a_method_that_fails(cli, monkeypatch):
 )
 def test_doctor_chooses_a_model_before_any_download(monkeypatch, gpu_gib, ram_gib, disk_gb, chosen):
     monkeypatch.setattr(capacity, "free_disk_bytes", lambda _: disk_gb * 10**9)
+    monkeypatch.setattr(capacity, "full_size_footprint", FULL_SIZE_FOOTPRINT)
     card, memory = Hardware(torch.device("cuda"), "bf16"), Memory(gpu_gib * 2**30, ram_gib * 2**30)
     monkeypatch.setattr(Hardware, "matmuls_for", lambda *_: [])
     pinned, compact = (capacity.capacity(model, card, load_profile("exact"), memory) for model in (None, "compact"))

@@ -12,7 +12,17 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from support import ON_TINY, TINY, fail_on_call, latents_hashes, one_pass, request_for, small, write_json
+from support import (
+    ON_TINY,
+    TINY,
+    check_without_running,
+    fail_on_call,
+    latents_hashes,
+    one_pass,
+    request_for,
+    small,
+    write_json,
+)
 from test_layouts import comfyui
 
 import h3run
@@ -22,9 +32,7 @@ from h3run.model.memory import placement, ram
 from h3run.model.memory.placement import GIB, Demand, Memory, Placement
 from h3run.model.memory.streaming import BlockStack
 from h3run.model.weights import shards
-from h3run.record.run_files import Saving
 from h3run.runner import one_pass as passes
-from h3run.runner.job import prepare
 from h3run.runner.request import tokenize
 
 SMALL, LARGE, HUGE = small(steps=1), small(steps=1, width=128, height=128), small(preset="back", width=640, height=640)
@@ -53,7 +61,7 @@ def placement_of(runner, timeline, path):
 
 
 def test_checking_or_running_a_large_job_does_not_make_later_small_ones_stream(tight, tmp_path):
-    tight.check(prepare(LARGE, tight.card.defaults), tmp_path / "checked.mp4", Saving())
+    check_without_running(tight, LARGE, tmp_path / "checked.mp4")
     placements = [placement_of(tight, it, tmp_path / f"{n}.mp4") for n, it in enumerate([SMALL, LARGE, SMALL])]
     assert placements == [ALL_RESIDENT, "3 of 6 blocks resident, 3 streamed", ALL_RESIDENT]
 

@@ -20,8 +20,7 @@ from h3run.loader import download, pin
 from h3run.loader import hub as client
 from h3run.loader.folder import Configs
 from h3run.loader.hub import snapshot_folder
-from h3run.machine import capacity as outlook
-from h3run.machine import doctor
+from h3run.machine import capacity, doctor
 
 SHARD = "vae/diffusion_pytorch_model-00002-of-00002.safetensors"
 INDEX = "vae/diffusion_pytorch_model.safetensors.index.json"
@@ -232,7 +231,7 @@ def test_doctor_holds_the_disk_against_what_is_still_to_fetch(hub, cli, monkeypa
     def disk():
         return doctor.Doctor(None, None, "cpu", "exact", lambda *_: None)._disk()
 
-    monkeypatch.setattr(outlook, "free_disk_bytes", lambda _: 69 * 2**30)
+    monkeypatch.setattr(capacity, "free_disk_bytes", lambda _: 69 * 2**30)
     with monkeypatch.context() as offline:
         go_offline(offline)
         assert disk()[0] == "fail" and "135.0 GB is still to fetch, and 74.1 GB is free" in disk()[1]
@@ -303,6 +302,7 @@ def test_turbo_takes_8_steps_and_its_pinned_alpha(hub, compact, tmp_path):
     assert one_pass(turbo, small(steps=None)).notes.made == one_pass(by_file, small(steps=8)).notes.made
 
 
+@pytest.mark.usefixtures("measuring_once")
 def test_the_profiles_experiment_runs_compact_and_turbo_where_they_are_at_hand(hub, compact, cli, monkeypatch):
     monkeypatch.setattr("h3run.experiment.conduct.is_full_size", lambda _: True)
     flags = [

@@ -25,6 +25,7 @@ def test_training_makes_a_model_that_runs(tmp_path, monkeypatch):
     assert record.build.lora_sha256 and "not H3-World" in record.build.model_notice
 
 
+@pytest.mark.slow
 def test_the_cpu_benchmarks_run(capsys, tmp_path):
     loading.main(str(tmp_path), "2", full_size=False)
     plan.main([1])
@@ -48,11 +49,13 @@ def test_the_cpu_benchmarks_run(capsys, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["diffusers", "compact"])
+@pytest.mark.slow
 def test_the_full_size_benchmark_runs_on_the_tiny_models_configs(capsys, layout):
     full_size.main(str(TINY), layout)
     assert "3 blocks probed" in (printed := capsys.readouterr().out) and "video holds" in printed
 
 
+@pytest.mark.slow
 def test_the_gpus_table_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch, capsys):
     small_bench = [*gpu.JOBS["headline"].arguments, "--device", "cpu", "--num-frames", "22"]
     jobs = {

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 import socket
 import time
 from contextlib import contextmanager
@@ -18,9 +17,6 @@ import h3run
 from benchmarks.serving import IMAGE, TOKEN, Server
 from h3run.media.frames import read_frames
 from h3run.parallel.processes import is_gone
-
-pytestmark = pytest.mark.xdist_group("server")
-needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
 
 ALLOWED = "localhost"
 SHORT = json.dumps({"preset": "pan-left", "num_frames": 22, "steps": 2})
@@ -169,6 +165,7 @@ def test_a_failed_job_and_a_cancelled_one_hold_up_no_other(server):
     assert not list(server.out.rglob(f"*{endless}*"))
 
 
+@pytest.mark.slow
 def test_jobs_go_on_from_their_last_pass_when_the_worker_or_the_server_is_killed(server):
     long = server.create(timeline=json.dumps(segments((0, 25, "K"), steps=3)), size="64x32", seed=77)
     waiting = server.create(timeline=SHORT, seed=78)
@@ -184,6 +181,18 @@ def test_jobs_go_on_from_their_last_pass_when_the_worker_or_the_server_is_killed
     assert made(server, waiting) and is_gone(worker.pid)
 
 
+@pytest.mark.slow
+def test_a_server_on_two_processes_finishes_a_job(tmp_path):
+    split = Server(tmp_path, "--gpus", "2")
+    try:
+        video, workers = made(split, split.create())["id"], split.workers
+        assert split.client.get(f"/v1/videos/{video}/record").json()["build"]["processes"] == 2
+    finally:
+        code = split.stop()
+    assert code == 143 and all(is_gone(worker.pid) for worker in workers)
+    assert all(check.status != "fails" for check in h3run.verify(split.out / f"{video}.mp4"))
+
+
 def traces(server, *texts):
     files = [path for path in server.out.parent.rglob("*") if path.is_file()]
     return [path for path in files if any(text.encode() in path.read_bytes() for text in texts)]
@@ -193,6 +202,8 @@ def test_a_deleted_job_leaves_nothing_but_what_another_needs(server):
     def kept_files():
         return {path for path in server.out.parent.rglob("*") if path.is_file() and "digests" not in path.parts}
 
+    # h3run's own clauses are nobody's trace, and stay cached. Guidance adds the one for no keys, as it does below.
+    made(server, server.create(timeline=json.dumps(json.loads(SHORT) | {"cfg_scale": 2})))
     made(server, server.create(timeline=SHORT, seed=40))
     before = kept_files()
     written = {"clauses": ["the man walks on past a secret door"] * 7, "steps": 2}
@@ -286,13 +297,12 @@ def test_an_opened_timeline_has_bars_that_say_the_same(server, name):
 
 
 @pytest.fixture
-def page(server):
-    from playwright.sync_api import expect, sync_playwright
+def page(server, browser):
+    from playwright.sync_api import expect
 
     expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        opened, errors, requests = browser.new_page(), [], []
+    with browser.new_page() as opened:
+        errors, requests = [], []
         opened.on("pageerror", lambda error: errors.append(error))
         opened.on("request", lambda request: requests.append(request.url))
         opened.goto(f"{server.address}#token={TOKEN}")
@@ -300,14 +310,12 @@ def page(server):
         yield opened
         own = ("http://127.0.0.1:", f"http://{ALLOWED}:")
         assert not errors and all(url.removeprefix("blob:").startswith(own) for url in requests)
-        browser.close()
 
 
 def chosen(page):
     return page.locator('#takes [aria-current="true"]').get_attribute("data-id")
 
 
-@needs_chromium
 def test_played_keys_become_a_video_and_a_retake_keeps_its_start(server, page):
     from playwright.sync_api import expect
 
@@ -341,7 +349,6 @@ def test_played_keys_become_a_video_and_a_retake_keeps_its_start(server, page):
     assert saving.value.path().read_bytes() == (server.out / f"{chosen(page)}.mp4").read_bytes()
 
 
-@needs_chromium
 def test_bars_are_edited_by_pointer_and_keyboard_and_a_reload_keeps_them(page):
     from playwright.sync_api import expect
 
@@ -405,7 +412,6 @@ def proxy_to(server):
             proxy.shutdown()
 
 
-@needs_chromium
 def test_behind_a_proxy_the_studio_works_at_an_allowed_name_and_says_so_at_another(server, page):
     from playwright.sync_api import expect
 
