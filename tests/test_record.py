@@ -153,11 +153,8 @@ PIXELS_OF_A_VIDEO = """async ([source, places]) => {
 }"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
 @pytest.mark.parametrize(("width", "height"), [(384, 96), (1344, 768)])
-def test_a_browser_shows_the_models_own_colours(tmp_path, width, height):
-    from playwright.sync_api import sync_playwright
-
+def test_a_browser_shows_the_models_own_colours(browser, tmp_path, width, height):
     band = width // len(COLOURS)
     frames = np.broadcast_to(np.repeat(np.array(COLOURS, np.uint8), band, axis=0), (4, height, width, 3))
     with mp4.SilentWriter(silent := io.BytesIO(), width, height) as writer:
@@ -169,15 +166,14 @@ def test_a_browser_shows_the_models_own_colours(tmp_path, width, height):
         mp4.Soundtrack(32000, [np.zeros((2, 5333), np.float32)]),
     )
     source = "data:video/mp4;base64," + base64.b64encode((tmp_path / "v.mp4").read_bytes()).decode()
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
+    with browser.new_page(offline=True) as page:
         shown = page.evaluate(PIXELS_OF_A_VIDEO, [source, list(range(band // 2, width, band))])
     assert np.abs(np.array(shown) - COLOURS).max() <= 3
 
 
 def test_a_video_is_encoded_as_well_as_upstreams(made):
     with av.open(str(made.video)) as file:
-        assert b"crf=10.0" in made.video.read_bytes() and file.streams.audio[0].bit_rate > 150_000
+        assert b"crf=10.0" in made.video.read_bytes() and file.streams.audio[0].codec_context.bit_rate > 150_000
 
 
 def encoded(frames):

@@ -180,8 +180,8 @@ def test_a_run_with_the_previous_timelines_mask_is_refused(runner, monkeypatch, 
 
 @pytest.mark.parametrize("profile", ["exact", "fp8"])
 def test_a_leak_too_small_for_the_check_at_load_still_stops_the_run(monkeypatch, tmp_path, profile):
-    attend = Routes.attend_uncompiled
-    monkeypatch.setattr(Routes, "attend_uncompiled", lambda *arguments: attend(*arguments) + 1e-6)
+    attend = Routes.attend_own_heads
+    monkeypatch.setattr(Routes, "attend_own_heads", lambda *arguments: attend(*arguments) + 1e-6)
     with pytest.raises(h3run.RunError, match=r"probe failed.*should give clause 0 0.000%"):
         h3run.Runner(TINY, "cpu", profile=profile).generate(small(), tmp_path)
     assert names_in(tmp_path) == ["generated.run.json"]

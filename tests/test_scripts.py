@@ -69,5 +69,5 @@ def test_the_gpus_table_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch,
     printed = capsys.readouterr().out
     rows = {line.split("≤")[0].strip(): line for line in printed.splitlines()}
     assert rows["velocity off upstream's"].endswith("met") and "out of time" in rows["fp8 step"]
-    assert rows["slower in 22 GiB"].endswith("not run") and rows["peak GPU memory"].endswith("not measured")
+    assert rows["slower in 22 GiB"].endswith("not run") and rows["GPU memory needed"].endswith("not measured")
     assert re.search(r"GPU tests +pass +missed", printed) and "SMALL" in printed
