@@ -114,6 +114,13 @@ def measuring_once(monkeypatch):
     monkeypatch.setattr("h3run.verdicts.evaluate.measure", remembering)
 
 
+@pytest.fixture
+def no_measuring(monkeypatch):
+    """For an experiment whose verdicts the test does not look at: no motion is found in any video."""
+    monkeypatch.setattr("h3run.verdicts.measure.follow", lambda _: ())
+    monkeypatch.setattr("h3run.verdicts.measure.flow_between", lambda _: 0)
+
+
 @pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright

@@ -199,6 +199,7 @@ def test_unloading_frees_every_weight_and_the_next_video_is_the_same():
     assert one_pass(runner, small()).notes.made == before
 
 
+@pytest.mark.usefixtures("no_measuring")
 def test_an_experiment_holds_one_model_at_a_time(cli, monkeypatch):
     models, make_pass = set(), passes.make_pass
 

@@ -302,7 +302,7 @@ def test_turbo_takes_8_steps_and_its_pinned_alpha(hub, compact, tmp_path):
     assert one_pass(turbo, small(steps=None)).notes.made == one_pass(by_file, small(steps=8)).notes.made
 
 
-@pytest.mark.usefixtures("measuring_once")
+@pytest.mark.usefixtures("no_measuring")
 def test_the_profiles_experiment_runs_compact_and_turbo_where_they_are_at_hand(hub, compact, cli, monkeypatch):
     monkeypatch.setattr("h3run.experiment.conduct.is_full_size", lambda _: True)
     flags = [

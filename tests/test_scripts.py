@@ -12,6 +12,8 @@ from benchmarks import chain, evaluate, full_size, gpu, loading, manifest, mini,
 from training import __main__ as training
 from training import examples, transformer
 
+pytestmark = pytest.mark.slow  # each trains a model, or starts h3run afresh
+
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:Mismatch dtype")
 def test_training_makes_a_model_that_runs(tmp_path, monkeypatch):
@@ -25,7 +27,6 @@ def test_training_makes_a_model_that_runs(tmp_path, monkeypatch):
     assert record.build.lora_sha256 and "not H3-World" in record.build.model_notice
 
 
-@pytest.mark.slow
 def test_the_cpu_benchmarks_run(capsys, tmp_path):
     loading.main(str(tmp_path), "2", full_size=False)
     plan.main([1])
@@ -49,13 +50,11 @@ def test_the_cpu_benchmarks_run(capsys, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["diffusers", "compact"])
-@pytest.mark.slow
 def test_the_full_size_benchmark_runs_on_the_tiny_models_configs(capsys, layout):
     full_size.main(str(TINY), layout)
     assert "3 blocks probed" in (printed := capsys.readouterr().out) and "video holds" in printed
 
 
-@pytest.mark.slow
 def test_the_gpus_table_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch, capsys):
     small_bench = [*gpu.JOBS["headline"].arguments, "--device", "cpu", "--num-frames", "22"]
     jobs = {
