@@ -10,17 +10,16 @@ from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import Segment, Timeline
 
 if TYPE_CHECKING:
+    from h3run.outputs.destination import Run
     from h3run.outputs.index import index
     from h3run.record.verify import verify
-    from h3run.runner.destination import Run
-    from h3run.runner.footage import Footage, Video
     from h3run.runner.runner import Runner
+    from h3run.runner.video import Video
     from h3run.verdicts.evaluate import evaluate
 
 __all__ = [
     "Busy",
     "Cancelled",
-    "Footage",
     "H3RunError",
     "InputError",
     "Plan",
@@ -39,10 +38,9 @@ __all__ = [
 
 # Imported on first use, so that planning pays for neither torch nor OpenCV.
 _LAZY = {
-    "Footage": "runner.footage",
-    "Run": "runner.destination",
+    "Run": "outputs.destination",
     "Runner": "runner.runner",
-    "Video": "runner.footage",
+    "Video": "runner.video",
     "evaluate": "verdicts.evaluate",
     "index": "outputs.index",
     "verify": "record.verify",

@@ -53,22 +53,22 @@ def lower_names(fields: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def errors_in(place: object) -> Iterator[None]:
-    """Put a file's name, or a place in it, before the message of any input error."""
+def errors_in(place: object | None, setting: str | None = None) -> Iterator[None]:
+    """Put a file's name, or a place in it, before any input error. One that names no setting gets `setting`."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        raise InputError(str(error) if place is None else f"{place}: {error}", error.setting or setting) from None
 
 
 def validate(model: type[Model], given: object) -> Model:
     try:
         return model.model_validate(given)
     except ValidationError as error:
-        mistakes = [_describe(mistake) for mistake in error.errors()[:_MISTAKES_SHOWN]]
-        if error.error_count() > _MISTAKES_SHOWN:
-            mistakes.append(f"and {error.error_count() - _MISTAKES_SHOWN} more")
-        raise InputError("\n  ".join(mistakes)) from None
+        first = error.errors()[:_MISTAKES_SHOWN]
+        more = [f"and {error.error_count() - _MISTAKES_SHOWN} more"] if error.error_count() > _MISTAKES_SHOWN else []
+        setting = next(map(str, first[0]["loc"]), None)
+        raise InputError("\n  ".join([*map(_describe, first), *more]), setting) from None
 
 
 def read_text(path: Path, errors: str = "strict", most_bytes: int = limits.FILE_BYTES) -> str:

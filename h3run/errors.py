@@ -15,6 +15,10 @@ class H3RunError(Exception):
 class InputError(H3RunError, ValueError):
     """The request cannot be run as given. The command exits 2."""
 
+    def __init__(self, message: str, setting: str | None = None) -> None:
+        super().__init__(message)
+        self.setting = setting  # the field that is at fault, where it is one
+
 
 class RunError(H3RunError, RuntimeError):
     """A valid request failed. The command exits 1."""

@@ -2,9 +2,26 @@
 
 import logging
 from collections.abc import Callable
+from enum import StrEnum
 from threading import Event
 
 from h3run.errors import Cancelled
+
+
+class Stage(StrEnum):
+    """The stages of a run, as progress names them."""
+
+    CHECK_KERNELS = "check kernels"
+    LOAD_MODEL = "load model"
+    LOAD_BLOCKS = "load blocks"
+    CHECK_DECODER = "check decoder"
+    LOAD_TEXT_ENCODER = "load text encoder"
+    ENCODE_TEXT = "encode text"
+    MODULATION_TABLES = "modulation tables"
+    DENOISE = "denoise"
+    DECODE = "decode"
+    PASSES = "passes"
+
 
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the units done and the units in all."""

@@ -42,7 +42,7 @@ def experiment(
     take_place(gpus)
     from h3run.experiment.definition import Setting, load_definition
     from h3run.experiment.design import Design
-    from h3run.runner.job import image_paths
+    from h3run.runner.shot import image_paths
 
     if name is None:
         paths = sorted(shipped("configs/experiments").glob("*.toml"))
@@ -67,7 +67,7 @@ def experiment(
         planned = Experiment(design, runner_options, out)
         if is_lead:
             say(*map(in_flags, planned.notes()))
-        runs = run_all(planned.begin(), saving.saving(), image_paths(job.timeline for job in design.jobs.values()))
+        runs = run_all(planned.begin(), saving.saving(), image_paths(design.shots.values()))
         if not is_lead:
             return
         results = planned.conclude(runs, progress)

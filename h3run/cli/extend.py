@@ -27,7 +27,7 @@ def extend(
         float | None, typer.Option(help="Keep the frames before this time. Default: all.", metavar="SECONDS")
     ] = None,
     actions: options.ActionFlags,
-    shot: options.ShotFlags,
+    scene: options.ShotFlags,
     seed: options.Seed = None,
     seeds: options.Seeds = None,
     model: options.ModelFlags,
@@ -39,35 +39,35 @@ def extend(
 ) -> None:
     """Continue, retake or branch a video from any frame. What you leave open comes from its record."""
     take_place(gpus)
+    from h3run.outputs.destination import check_page_path
     from h3run.outputs.naming import take_paths
-    from h3run.reports.pages import check_page_path
+    from h3run.record.verify import own_record
     from h3run.reports.takes import takes_page_of, write_takes_page
-    from h3run.runner.take import cut_video, model_settings, prepare_take
+    from h3run.runner.take import model_settings, take
 
-    listed_seeds, cut = options.listed_seeds(seed, seeds), cut_video(video, at)
-    settings = (model_settings(cut.record) if cut.record else {}) | model.given()
+    listed_seeds, record = options.listed_seeds(seed, seeds), own_record(video := video.expanduser())[0]
+    settings = (model_settings(record) if record else {}) | model.given()
     loras = parse_loras(settings.get("loras", ()))
-    card, overrides = read_card(settings.get("model"), loras), asdict(actions) | asdict(shot)
-    job = prepare_take(cut, timeline, card.defaults, has_turbo(loras), strict, seed=seed, **overrides)
-    job.with_seed(max(listed_seeds, default=None))
-    videos = take_paths(cut.kept.video, listed_seeds, out)
-    if page := takes_page_of(cut.kept.video, out) if len(videos) > 1 else None:
+    card, overrides = read_card(settings.get("model"), loras), asdict(actions) | asdict(scene)
+    shot = take(video, at, timeline, card.defaults, has_turbo(loras), strict, seed=seed, **overrides)
+    shot.with_seed(max(listed_seeds, default=None))
+    videos = take_paths(video, listed_seeds, out)
+    if page := takes_page_of(video, out) if len(videos) > 1 else None:
         check_page_path(page)
-    is_lead, kept = Processes.launched().is_lead, job.plan.kept_frames
+    is_lead, kept = Processes.launched().is_lead, shot.kept_frames
     if is_lead:
-        lengths = f"Keeping {kept} frames ({kept / FPS:.2f} s), and making {job.plan.num_frames - kept} new ones."
-        say(lengths, *job.remarks, *filter(None, [card.notice]))
+        lengths = f"Keeping {kept} frames ({kept / FPS:.2f} s), and making {shot.plan.num_frames - kept} new ones."
+        say(lengths, *shot.remarks, *filter(None, [card.notice]))
 
-    from h3run.runner.batch import Task
+    from h3run.runner.batch import Job
     from h3run.runner.runner import Runner
 
     with showing_progress() as progress:
-        runner, prepare = Runner(**settings, progress=progress), lambda: job
-        tasks = [Task(runner, prepare, *take) for take in zip(options.each_seed(listed_seeds), videos, strict=True)]
-        runs = run_all(tasks, saving.saving())
+        runner, each_seed = Runner(**settings, progress=progress), options.each_seed(listed_seeds)
+        runs = run_all([Job(runner, shot, *it) for it in zip(each_seed, videos, strict=True)], saving.saving())
     if is_lead:
         if page and (finished := [run.video for run in runs if run.is_finished]):
-            write_takes_page(page, cut.kept.video, finished)
+            write_takes_page(page, video, finished)
             say(f"the takes, side by side: {page}")
         show_runs(runs, as_json)
-        summarize(runs, is_shared=len(runs) > 1)
+        summarize(runs)

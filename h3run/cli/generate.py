@@ -18,11 +18,9 @@ from h3run.errors import InputError
 from h3run.loader.card import read_card
 from h3run.parallel.processes import Processes
 from h3run.schedule.reading import is_manifest, load_timeline
-from h3run.schedule.timeline import Defaults
 
 if TYPE_CHECKING:
-    from h3run.runner.job import Job
-    from h3run.runner.timelines import Clip
+    from h3run.runner.shot import Shot
 
 
 def generate(
@@ -33,7 +31,7 @@ def generate(
     ] = None,
     first_frame: options.FirstFrame = None,
     actions: options.ActionFlags,
-    shot: options.ShotFlags,
+    scene: options.ShotFlags,
     seed: options.Seed = None,
     seeds: options.Seeds = None,
     model: options.ModelFlags,
@@ -46,43 +44,42 @@ def generate(
 ) -> None:
     """Make videos, each with its record beside it. Given again, it goes on from what is finished."""
     take_place(gpus)
+    from h3run.outputs.destination import check_writable
     from h3run.outputs.naming import video_paths
-    from h3run.record.run_files import RunFiles
-    from h3run.runner.job import image_paths
-    from h3run.runner.timelines import CHECKED_IN_FULL, read_clips
+    from h3run.runner.shot import image_paths
+    from h3run.runner.timelines import CHECKED_IN_FULL, read_shots
 
     card, share = read_card(model.model, model.loras or ()), options.parse_shard(shard)
     listed_seeds = options.listed_seeds(seed, seeds)
-    overrides = asdict(actions) | asdict(shot) | {"first_frame": first_frame, "seed": seed}
-    clips = read_clips(timelines or [None], card.defaults, strict, overrides)
-    if len(clips) * len(listed_seeds) > limits.RUNS:
-        raise InputError(f"a batch is limited to {limits.RUNS:,} runs, and this has {len(clips) * len(listed_seeds):,}")
-    load_timeline(clips[0].timeline, seed=max(listed_seeds, default=None))
+    overrides = asdict(actions) | asdict(scene) | {"first_frame": first_frame, "seed": seed}
+    shots = read_shots(timelines or [None], card.defaults, strict, overrides)
+    if len(shots) * len(listed_seeds) > limits.RUNS:
+        raise InputError(f"a batch is limited to {limits.RUNS:,} runs, and this has {len(shots) * len(listed_seeds):,}")
+    load_timeline(next(iter(shots.values())).timeline, seed=max(listed_seeds, default=None))
     has_manifest = any(map(is_manifest, timelines or ()))
-    all_videos = video_paths([clip.name for clip in clips], listed_seeds, out, has_manifest)
+    all_videos = video_paths(list(shots), listed_seeds, out, has_manifest)
     videos, is_batch = all_videos[share], has_manifest or len(all_videos) > 1
-    preparers = [_preparer(clip, card.defaults, has_manifest or len(clips) > 1) for clip in clips]
-    wanted = list(product(preparers, options.each_seed(listed_seeds)))[share]
-    for prepare in islice(dict.fromkeys(prepare for prepare, _ in wanted), CHECKED_IN_FULL):
-        prepare()
+    wanted = list(product(shots.values(), options.each_seed(listed_seeds)))[share]
+    remark_on = _remarking(has_manifest or len(shots) > 1)
+    for first in islice(dict.fromkeys(shot for shot, _ in wanted), CHECKED_IN_FULL):
+        remark_on(first)
     if missing := next((video for video in videos if not video.is_file()), None):
-        RunFiles(missing).check_writable()
+        check_writable(missing)
     is_lead = Processes.launched().is_lead
     if is_lead:
         say(*filter(None, [card.notice]))
 
-    from h3run.runner.batch import Task
+    from h3run.runner.batch import Job
     from h3run.runner.runner import Runner
 
     with showing_progress() as progress:
         runner = Runner(**model.given(), progress=progress)
-        tasks = [Task(runner, *asked, video) for asked, video in zip(wanted, videos, strict=True)]
-        images = image_paths(clip.timeline for clip in clips)
-        runs = run_all(tasks, replace(saving.saving(), is_batch=is_batch), images)
+        jobs = [Job(runner, *asked, video) for asked, video in zip(wanted, videos, strict=True)]
+        runs = run_all(jobs, replace(saving.saving(), is_batch=is_batch), image_paths(shots.values()), remark_on)
     if is_lead:
         show_runs(runs, as_json)
         if has_manifest:
-            _tell_of_other_lines(all_videos[0].parent, {clip.name for clip in clips})
+            _tell_of_other_lines(all_videos[0].parent, set(shots))
         summarize(runs, is_shared=is_batch)
 
 
@@ -96,16 +93,13 @@ def _tell_of_other_lines(folder: Path, names: set[str]) -> None:
         )
 
 
-def _preparer(clip: "Clip", defaults: Defaults, is_one_of_many: bool) -> Callable[[], "Job"]:
-    """It says what is lost of the clip, once."""
-    is_said = False
+def _remarking(is_one_of_many: bool) -> Callable[["Shot"], None]:
+    """It says what is lost of each shot, once."""
+    places = set()
 
-    def prepare() -> "Job":
-        nonlocal is_said
-        job = clip.job(defaults)
-        if not is_said and (remarks := job.remarks):
-            say(*([f"{clip.place}:"] if is_one_of_many else []), *remarks)
-        is_said = True
-        return job
+    def remark_on(shot: "Shot") -> None:
+        if shot.place not in places and (remarks := shot.remarks):
+            say(*([f"{shot.place}:"] if is_one_of_many else []), *remarks)
+        places.add(shot.place)
 
-    return prepare
+    return remark_on

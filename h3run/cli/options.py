@@ -14,7 +14,7 @@ from h3run import limits
 from h3run.errors import InputError
 
 if TYPE_CHECKING:
-    from h3run.record.run_files import Saving
+    from h3run.outputs.destination import Saving
 
 
 def _flag(name: str, panel: str | None, words: str, metavar: str | None = None) -> Any:
@@ -110,7 +110,7 @@ class SavingFlags:
     no_reuse: NoReuse = False
 
     def saving(self) -> "Saving":
-        from h3run.record.run_files import Saving
+        from h3run.outputs.destination import Saving
 
         return Saving(self.overwrite, self.save_latents, self.embed_record, self.overlay, not self.no_reuse)
 

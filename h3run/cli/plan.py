@@ -7,12 +7,13 @@ import typer
 
 from h3run.cli import options
 from h3run.cli.output import say, show, show_json, table
+from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.loader.card import read_card
 from h3run.routing.patch import DEFAULT_PATCH, Patch, RowGroup, load_patch
 from h3run.schedule import explain, grid, planner
 from h3run.schedule.plan import Plan
-from h3run.schedule.reading import errors_in_timeline, load_timeline
+from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import Defaults, Timeline
 
 _MOST_FOLDED_ROWS = 60
@@ -42,7 +43,7 @@ def plan(
         source, preset=preset, actions=actions, num_frames=num_frames, duration=duration, first_frame=first_frame
     )
     defaults = read_card(model).defaults
-    with errors_in_timeline(source):
+    with errors_in(timeline):
         planned = planner.plan(loaded.with_defaults(defaults), strict=strict)
     notes = planned.notes + _image_notes(loaded, defaults)
     route_rows = _routes(planned, load_patch(patch), route_slots or "0-1") if routes or route_slots else None

@@ -36,7 +36,7 @@ def replay(
 ) -> None:
     """Make a video again from its record, and say whether the latents came out the same."""
     take_place(gpus or _as_recorded(video, device))
-    from h3run.record.run_files import Saving
+    from h3run.outputs.destination import Saving
     from h3run.runner.replay import replay as make_again
 
     with showing_progress() as progress:

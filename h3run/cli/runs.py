@@ -1,7 +1,7 @@
 """Run a batch, and say how it went."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,17 +13,22 @@ from h3run.cli.stopping import STOPPING
 from h3run.errors import H3RunError
 
 if TYPE_CHECKING:
-    from h3run.record.run_files import Saving
-    from h3run.runner.batch import Task
-    from h3run.runner.destination import Run
+    from h3run.outputs.destination import Run, Saving
+    from h3run.runner.batch import Job
+    from h3run.runner.shot import Shot
 
 
-def run_all(tasks: Sequence["Task"], saving: "Saving", inputs: Collection[Path] = ()) -> list["Run"]:
+def run_all(
+    jobs: Sequence["Job"],
+    saving: "Saving",
+    inputs: Collection[Path] = (),
+    before_each: Callable[["Shot"], None] = lambda shot: None,
+) -> list["Run"]:
     from h3run.runner.batch import run_batch
 
-    if len(tasks) == 1 and (cards := tasks[0].runner.model.hardware.idle_cards):
+    if len(jobs) == 1 and (cards := jobs[0].runner.model.hardware.idle_cards):
         say(f"This uses one of {cards + 1} cards. --gpus {cards + 1} would split the run over them all.")
-    return run_batch(tasks, saving, inputs, lambda run: _finish(run, saving.overlay), STOPPING)
+    return run_batch(jobs, saving, inputs, before_each, lambda run: _finish(run, saving.overlay), STOPPING)
 
 
 def show_runs(runs: Sequence["Run"], as_json: bool) -> None:

@@ -16,11 +16,10 @@ from h3run.files import json_sha256, write_whole
 from h3run.loader.card import is_full_size
 from h3run.loader.lora_choices import has_turbo
 from h3run.loader.model_files import COMPACT
+from h3run.outputs.destination import Run, Saving, check_writable
 from h3run.progress import Progress
 from h3run.record.record import before_any_path
-from h3run.record.run_files import RunFiles, Saving
-from h3run.runner.batch import Task
-from h3run.runner.destination import Run
+from h3run.runner.batch import Job
 from h3run.runner.runner import Runner
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.verdicts.evaluate import evaluate
@@ -68,18 +67,18 @@ class Experiment:
     def passes_to_make(self, saving: Saving) -> dict[str, int]:
         """By arm. A pass that two runs share is made by the first."""
         counts, counted = dict.fromkeys(self._runners, 0), set[str]()
-        for arm, task in self._tasks():
-            missing = task.runner.missing_passes(task.prepare().with_seed(task.seed), task.video, saving)
+        for arm, job in self._jobs():
+            missing = job.runner.missing_passes(job.shot.with_seed(job.seed), job.video, saving)
             counts[arm] += len(missing - counted if saving.reuse else missing)
             counted |= missing
         return counts
 
-    def begin(self) -> list[Task]:
+    def begin(self) -> list[Job]:
         """Store the criteria, and give the runs to make."""
-        RunFiles(self.folder / "any.mp4").check_writable()
+        check_writable(self.folder / "any.mp4")
         stored = {"sha256": self.sha256, "definition": self._design.definition.model_dump(mode="json"), **self._fixed}
         write_whole(self.folder / DEFINITION, json.dumps(stored, indent=1))
-        return [task for _, task in self._tasks()]
+        return [job for _, job in self._jobs()]
 
     def conclude(self, runs: Sequence[Run], progress: Progress) -> Results:
         """Judge every run, and write the results."""
@@ -96,7 +95,7 @@ class Experiment:
             name=design.name,
             sha256=self.sha256,
             definition=design.definition.model_copy(update={"arms": self._arms}),
-            prompt=design.jobs[first, design.scenes[0]].prompt,
+            prompt=design.shots[first, design.scenes[0]].timeline.prompt or "",
             model_notice=build.model_notice,
             pinned=build.pinned,
             arms=arms,
@@ -104,22 +103,22 @@ class Experiment:
         write_whole(self.folder / RESULTS, found.model_dump_json(indent=1))
         return found
 
-    def _tasks(self) -> list[tuple[str, Task]]:
+    def _jobs(self) -> list[tuple[str, Job]]:
         """With their arms. Those of one model are together, so that it loads once."""
-        design, runners, tasks = self._design, list(self._runners.values()), []
+        design, runners, jobs = self._design, list(self._runners.values()), []
         for arm, scene in product(
             sorted(self._runners, key=lambda it: runners.index(self._runners[it])), design.scenes
         ):
-            runner, prepare = self._runners[arm], partial(design.jobs.__getitem__, (arm, scene))
-            tasks += [(arm, Task(runner, prepare, it, self._video(arm, scene, it))) for it in design.definition.seeds]
-        return tasks
+            runner, shot = self._runners[arm], design.shots[arm, scene]
+            jobs += [(arm, Job(runner, shot, it, self._video(arm, scene, it))) for it in design.definition.seeds]
+        return jobs
 
     def _inputs(self, arm: Arm) -> dict[str, Any]:
         runner, scenes = self._runners[arm.name], {}
         for scene in self._design.scenes:
-            job = self._design.jobs[arm.name, scene]
-            timeline = job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame", "seed"})
-            scenes[scene] = {"timeline": timeline, "first_frame_sha256": pixels_sha256(job.first_frame)}
+            shot = self._design.shots[arm.name, scene]
+            timeline = shot.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame", "seed"})
+            scenes[scene] = {"timeline": timeline, "first_frame_sha256": pixels_sha256(shot.first_frame)}
         settings = {"weights_sha256", "lora_sha256", "loras", "patch_sha256", "precision", "profile"}
         return {
             "against": self._design.definition.against(arm),
@@ -132,18 +131,18 @@ class Experiment:
         return self.folder / arm / (f"{scene}-seed{seed}.mp4" if scene else f"seed{seed}.mp4")
 
     def _judge(self, arm: Arm, scene: str, seed: int, runs: Mapping[Path, Run]) -> RunResult:
-        run, job = runs[self._video(arm.name, scene, seed)], self._design.judged_by(arm.name, scene)
+        run, shot = runs[self._video(arm.name, scene, seed)], self._design.judged_by(arm.name, scene)
         result = partial(RunResult, scene=scene, seed=seed, record=run.record.relative_to(self.folder).as_posix())
         if not run.is_finished:
             error = before_any_path(run.error or "another run is making it right now")
             return result(outcome="run failed", video=None, error=error)
-        evaluation = evaluate(run.video, job.timeline, self._design.definition.criteria)
+        evaluation = evaluate(run.video, shot.timeline, self._design.definition.criteria)
         other = runs.get(self._video(self._design.definition.against(arm) or "", scene, seed))
         return result(
             outcome=evaluation.verdict,
             video=run.video.relative_to(self.folder).as_posix(),
             evaluation=evaluation,
-            difference=compare(run.video, other.video, job.plan) if other and other.is_finished else None,
+            difference=compare(run.video, other.video, shot.plan) if other and other.is_finished else None,
         )
 
 

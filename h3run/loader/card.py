@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from h3run.loader.lora_choices import LoraChoice, has_turbo
-from h3run.loader.model_files import COMPACT, Card, find_model
+from h3run.loader.model_files import COMPACT, Card, ModelFiles, find_model
 from h3run.loader.pin import load_pin
 
 _COMFYUI_NOTICE = "These are ComfyUI's weights, which only approximate the pinned model."
@@ -12,8 +12,11 @@ _TURBO_NOTICE = "turbo was made for the base model: nobody has measured it with 
 
 
 def read_card(model: str | Path | None, loras: Iterable[LoraChoice] = ()) -> Card:
+    return card_of(model, None if model is None or model == COMPACT else find_model(model), loras)
+
+
+def card_of(model: str | Path | None, files: ModelFiles | None, loras: Iterable[LoraChoice]) -> Card:
     """The model's own notice and defaults, with what its kind of weights and its LoRAs add."""
-    files = None if model is None or model == COMPACT else find_model(model)
     card = files.card if files else Card()
     notices, defaults = [card.notice], card.defaults
     if model == COMPACT or (files and files.is_comfyui):

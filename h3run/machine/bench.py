@@ -33,16 +33,16 @@ from h3run.model.sequence import video_rows
 from h3run.model.tensor_cache import TensorCache
 from h3run.model.vaes import encode_first_frame
 from h3run.parallel.group import ALONE, FakeGroup
-from h3run.progress import Progress, silent
+from h3run.progress import Progress, Stage, silent
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
 from h3run.runner.distributed import distributed
 from h3run.runner.failures import explain_failure
-from h3run.runner.job import prepare
 from h3run.runner.noise import initial_noise
 from h3run.runner.one_pass import Pass, branch_of, make_pass
-from h3run.runner.request import PassRequest, request_of, tokenize
-from h3run.runner.sampling import guided, sigmas_of, velocity_of
+from h3run.runner.request import PassRequest, request_of
+from h3run.runner.sampling import guided, velocity_of
+from h3run.runner.shot import new_shot
 from h3run.runner.stopwatch import Stopwatch
 from h3run.schedule import grid
 from h3run.schedule.keys import format_keys, keys_by_clause
@@ -138,21 +138,21 @@ class _Bench:
         weights = random_weights(configs, workload.compact, workload.turbo)
         cache = TensorCache(replace(TENSORS, root=folder), None)
         self._description = Description(configs, *weights, load_patch().rules, hardware, exact, cache, resident_blocks)
+        model = Model(self._description)
 
         def request(keys: Sequence[str], prompt_tokens: int, **fields: Any) -> PassRequest:
             slots = list(islice(cycle(keys), grid.slot_count(workload.num_frames)))
             timeline = {"slots": slots, "prompt": " man" * prompt_tokens, "first_frame": folder / "first.png"}
             defaults = read_card(None if full_size else MINI, [TURBO] if workload.turbo else []).defaults
-            job = prepare(timeline, defaults, num_frames=workload.num_frames, **{**workload.timeline_fields, **fields})
-            return request_of(job, 0, job.first_frame, sigmas_of(configs, job.steps))
+            fields = {"num_frames": workload.num_frames, **workload.timeline_fields, **fields}
+            return request_of(model, new_shot(timeline, defaults, **fields))
 
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)).save(folder / "first.png")
         keys = list(map(format_keys, keys_by_clause().values()))[::3] if workload.varied_clauses else ["W"]
         self.request = request(keys, workload.prompt_tokens)
         self._warm_up = request(["W+J", "S"], workload.prompt_tokens + 3, steps=1)
         self._one_step = request(keys, workload.prompt_tokens, steps=1)
-        model = Model(self._description)
-        self.tokens, self._config = tokenize(model, self.request), model.config
+        self.tokens, self._config = self.request.branches, model.config
         self._noise = initial_noise(self.request.seed, self.tokens[0].layout, self._config, hardware.device)
         self._reference: dict[str, Tensor] = {}
 
@@ -197,23 +197,23 @@ class _Bench:
 
         def tick(stage: str, done: int, total: int) -> None:
             ticks[stage].append(time.perf_counter())
-            if stage == "denoise":
+            if stage == Stage.DENOISE:
                 sent.append(model.hardware.group.exchanged_bytes)
             self._progress(f"{profile.name}: {stage}", done, total)
 
         def make(request: PassRequest) -> Pass:
             return distributed(make_pass, model, request=request, progress=tick)
 
-        first = make(self._warm_up).notes
-        checking = ticks["check kernels"][-1] - ticks["check kernels"][0]
+        first = make(self._warm_up).made
+        checking = ticks[Stage.CHECK_KERNELS][-1] - ticks[Stage.CHECK_KERNELS][0]
         ticks.clear()
-        made = make(self.request)
-        notes, steps = made.notes, [after - before for before, after in pairwise(ticks["denoise"])]
-        peak = max(first.peak_gpu_bytes or 0, notes.peak_gpu_bytes or 0) or None
-        kernel = " + ".join(notes.probed[0].kernels)
-        measured = self._measurement(steps, checking + first.seconds["denoise"], notes.seconds, peak, kernel)
+        timed = make(self.request)
+        made, steps = timed.made, [after - before for before, after in pairwise(ticks[Stage.DENOISE])]
+        peak = max(first.peak_gpu_bytes or 0, made.peak_gpu_bytes or 0) or None
+        kernel = " + ".join(made.probed[0].kernels)
+        measured = self._measurement(steps, checking + first.seconds["denoise"], made.seconds, peak, kernel)
         measured.load_seconds = first.seconds["load"] - checking
-        measured.placement, measured.kernels = notes.placement, notes.made.kernels
+        measured.placement, measured.kernels = made.placement, made.kernels
         measured.needed_gpu_bytes = peak and peak - model.text_encoder.device_bytes
         measured.exchanged_bytes = sent[-1] - sent[-2]
         if model.hardware.group.size == 1:
@@ -222,7 +222,7 @@ class _Bench:
         # One step from σ = 1 to 0 adds exactly the velocity.
         stepped = torch.from_numpy(make(self._one_step).video_latents)
         measured.velocity_error = self._error("velocity", video_rows(stepped - self._noise.video.cpu()), profile)
-        measured.latents_error = self._error("latents", torch.from_numpy(made.video_latents), profile)
+        measured.latents_error = self._error("latents", torch.from_numpy(timed.video_latents), profile)
         return measured
 
     def _share(self, model: Model, processes: int) -> Share:

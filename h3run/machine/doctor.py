@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -15,6 +14,7 @@ from typing import Literal
 import torch
 from PIL import Image
 
+from h3run.checks import Check
 from h3run.errors import H3RunError, RunError
 from h3run.files import scratch_folder
 from h3run.loader.card import is_full_size
@@ -44,13 +44,6 @@ Finding = tuple[Status, str]
 _SMALL_LAYOUT = Layout(40, (6, 30), (8, 13, 18, 9, 8, 11, 15), slots=7, rows_high=5, rows_wide=9, audio_steps=37)
 _HEAD_DIM = 128
 _CACHE_BYTES = 2 * GIB
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Status
-    detail: str
 
 
 class Doctor:

@@ -15,7 +15,7 @@ from h3run.model.transformer import Transformer
 from h3run.model.vaes import Vaes
 from h3run.model.weights.quantized import as_int8
 from h3run.parallel.group import FakeGroup
-from h3run.progress import Progress
+from h3run.progress import Progress, Stage
 from h3run.routing.accuracy import AttentionTrial
 from h3run.routing.attention import Routes
 from h3run.routing.kernels import SAGE
@@ -82,12 +82,12 @@ def check_decoder(kernels: Kernels, hardware: Hardware, layout: Layout, vaes: Va
     """Choose the form of the decoder before denoising, so that a failure does not come minutes later."""
 
     def check(form: str) -> None:
-        progress("check decoder", 0, 1)
+        progress(Stage.CHECK_DECODER, 0, 1)
         shape = (1, vaes.video.config.latent_channels, vaes.chunk_slots, 2 * layout.rows_high, 2 * layout.rows_wide)
         latents = _random(hardware, *shape).float()
         ours, plain = vaes.decode_chunks([latents, latents], [form, compiling.EAGER])
         _require_near(ours, plain, _ROUNDING[vaes.dtype])
-        progress("check decoder", 1, 1)
+        progress(Stage.CHECK_DECODER, 1, 1)
 
     kernels.settle("decoder", check)
 

@@ -24,7 +24,7 @@ from h3run.model.transformer import Transformer
 from h3run.model.vaes import Vaes
 from h3run.model.weights.lora import Loras, LoraSource
 from h3run.model.weights.tensors import TensorSource
-from h3run.progress import Progress
+from h3run.progress import Progress, Stage
 from h3run.routing.layout import Layout
 from h3run.routing.patch import Rules
 
@@ -50,9 +50,9 @@ class Description:
 class Model:
     """Making one checks the tensors' names and shapes. Call its methods within `hardware.running()`."""
 
-    def __init__(self, description: Description, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, description: Description) -> None:
         self.description, self.hardware, self.rules = description, description.hardware, description.rules
-        self.tokenizer = tokenizer or Tokenizer(description.configs.folder)
+        self.tokenizer = Tokenizer(description.configs.folder)
         blueprint = description.blueprint()
         blueprint.check(description.sources, description.origins)
         self.config, self.loras = blueprint.transformer.config, Loras(description.loras, blueprint.transformer)
@@ -138,22 +138,22 @@ class Model:
         self._has_ends = self._is_placed = False
 
     def _check_kernels(self, layout: Layout, progress: Progress) -> None:
-        progress("check kernels", 0, 2)
+        progress(Stage.CHECK_KERNELS, 0, 2)
         heads, dim = self.config.num_attention_heads, self.config.attention_head_dim
         checks.check_attention(self.kernels, self.hardware, layout, self.rules, heads, dim)
         self.transformer.apply_kernels()
-        progress("check kernels", 1, 2)
+        progress(Stage.CHECK_KERNELS, 1, 2)
         checks.check_blocks(self.kernels, self.hardware, layout, self.rules, self.transformer)
-        progress("check kernels", 2, 2)
+        progress(Stage.CHECK_KERNELS, 2, 2)
 
     def _load_ends(self, progress: Progress) -> None:
-        progress("load model", 0, 2)
+        progress(Stage.LOAD_MODEL, 0, 2)
         self.transformer.apply_kernels()
         self.transformer.load_ends()
-        progress("load model", 1, 2)
+        progress(Stage.LOAD_MODEL, 1, 2)
         self.vaes.load_ends()
         self._has_ends = True
-        progress("load model", 2, 2)
+        progress(Stage.LOAD_MODEL, 2, 2)
 
     def _place(self, placement: Placement, progress: Progress) -> None:
         if self._is_placed:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from h3run.model.tensor_cache import TensorCache
 from h3run.model.transformer import Transformer
 from h3run.parallel.group import Group
-from h3run.progress import Progress
+from h3run.progress import Progress, Stage
 from h3run.routing.layout import AUDIO_TAG, TEXT_TAG, VIDEO_TAG
 
 VIDEO_TIME, AUDIO_TIME, FIRST_FRAME_TIME = 0, 1, 2
@@ -75,4 +75,4 @@ class Modulation:
         with closing(self._transformer.adaln_projections(blocks)) as projections:
             for done, adaln in enumerate(projections):
                 tables[:, blocks[done]] = block_table(adaln, embedded)
-                progress("modulation tables", done + 1, len(blocks))
+                progress(Stage.MODULATION_TABLES, done + 1, len(blocks))

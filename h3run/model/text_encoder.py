@@ -12,7 +12,7 @@ from h3run.model.blueprint import TEXT_LAYER_PREFIX, VOCABULARY
 from h3run.model.hardware import Hardware
 from h3run.model.weights.quantized import Weight, dense, rows_of
 from h3run.model.weights.tensors import Filler, TensorSource, Turns, empty, held_bytes, holding
-from h3run.progress import Progress
+from h3run.progress import Progress, Stage
 from h3run.routing.kernels import without_cudnn_attention
 
 _CPU = torch.device("cpu")
@@ -89,14 +89,14 @@ class TextEncoder:
         """The hidden state of each of the lead's texts, [tokens, dim]. Unbatched: padding would change the result."""
         group = self.group
         self._read_layers_to_keep(progress)
-        progress("encode text", 0, len(self._own))
+        progress(Stage.ENCODE_TEXT, 0, len(self._own))
         with without_cudnn_attention(), closing(self._own_layers()) as layers:
             texts = group.from_lead(self._enter(inputs) if group.is_lead else [], self.device)
             for owner in range(group.size):
                 for done, layer in enumerate(layers if owner == group.rank else ()):
                     for text in texts:
                         text.pass_through(layer, self._own[done])
-                    progress("encode text", done + 1, len(self._own))
+                    progress(Stage.ENCODE_TEXT, done + 1, len(self._own))
                 for text in texts:
                     text.hidden = group.broadcast(text.hidden.contiguous(), owner)
         return [text.hidden[0] for text in texts]
@@ -106,7 +106,7 @@ class TextEncoder:
         prefixes = [TEXT_LAYER_PREFIX.format(index) for index in self._own[len(self._kept) : self._layers_to_keep]]
         for done, weights in enumerate(self._filler.read_as_stored(list(self._layer.state_dict()), prefixes), 1):
             self._kept.append(weights)
-            progress("load text encoder", done, len(prefixes))
+            progress(Stage.LOAD_TEXT_ENCODER, done, len(prefixes))
 
     def _own_layers(self) -> Turns:
         for weights in self._kept:

@@ -1,11 +1,8 @@
 """Which of the files with a video's side names h3run wrote for it. No other is ever replaced or removed."""
 
 import json
-import os
-from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +13,13 @@ from h3run.errors import InputError
 from h3run.files import arrays_sha256, json_sha256
 from h3run.media.video import comment_of, streams_of
 from h3run.record.record import Record, parse_record
-from h3run.record.run_files import InTheWay, RunFiles, Saving, record_in
+from h3run.record.run_files import RunFiles, record_in
 from h3run.schedule.first_frame import pixels_sha256
 
 _PNG_MARK = "h3run"
 _OVERLAY_MARK = "h3run's overlay of the pictures {}"
 _RECORD_START = b'{\n "format": 2,\n "seed": '
-_MP4_SUFFIXES = [f".{m}{p}4" for m, p in product("mM", "pP")]
+_PAGE_MARK = b'<meta name="generator" content="h3run">'
 
 
 def save_first_frame(image: Image.Image, path: Path, video: Path) -> None:
@@ -36,22 +33,28 @@ def overlay_mark(record: Record) -> str:
     return _OVERLAY_MARK.format(record.result.pictures_sha256 or record.result.video_sha256)
 
 
+def is_own_page(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as page:
+        return _PAGE_MARK in page.read(1000) and not path.is_symlink()
+    return False
+
+
 class SideFiles:
     """The files beside a video. The record is read once, so make a new one after any change."""
 
     def __init__(self, files: RunFiles) -> None:
-        self._files = files
+        self.files = files
 
     @cached_property
     def record(self) -> Record | None:
-        if self._files.record.exists():
-            return record_in(self._files.record)
+        if self.files.record.exists():
+            return record_in(self.files.record)
         with suppress(InputError):
-            return self._files.read_record()
+            return self.files.read_record()
         return None
 
     def is_ours(self, path: Path) -> bool:
-        files = self._files
+        files = self.files
         tests = {
             files.first_frame: self._is_first_frame,
             files.latents: self._is_latents,
@@ -63,49 +66,26 @@ class SideFiles:
 
     def shows(self, image: Image.Image) -> bool:
         """Whether the first frame's file has just these pixels, whoever wrote it. It can then stay."""
-        with suppress(OSError, Image.DecompressionBombError), Image.open(self._files.first_frame) as there:
+        with suppress(OSError, Image.DecompressionBombError), Image.open(self.files.first_frame) as there:
             is_plain = there.format == "PNG" and "icc_profile" not in there.info and not there.getexif()
             return (
                 is_plain and (there.mode, there.size) == (image.mode, image.size) and there.tobytes() == image.tobytes()
             )
         return False
 
-    def check(self, image: Image.Image, saving: Saving, inputs: Collection[Path] = ()) -> None:
-        """Refuse a run that would lose a file. `inputs` are the resolved paths of images that runs start from."""
-        files = self._files
-        for twin in (files.video.with_suffix(suffix) for suffix in _MP4_SUFFIXES):
-            if twin.exists() and not (files.video.exists() and twin.samefile(files.video)):
-                raise InTheWay(f"{files.video} would share its record's name with {twin.name}. Choose another `out`")
-        changes_image = not self.shows(image)
-        if changes_image and files.first_frame.resolve() in inputs:
-            raise InputError(
-                f"{files.first_frame} is an input, and {files.video.name} would replace it. Choose another `out`"
-            )
-        written = {files.record: True, files.first_frame: changes_image}
-        for path, is_written in (written | {files.latents: saving.save_latents, files.overlay: saving.overlay}).items():
-            if is_written:
-                self.check_replaceable(path)
-
-    def check_replaceable(self, path: Path) -> None:
-        if os.path.lexists(path) and not self.is_ours(path):
-            raise InTheWay(
-                f"{path} is in the way, and is not a file that h3run wrote for {self._files.video.name}. "
-                "Move it, or choose another `out`"
-            )
-
     def _is_first_frame(self) -> bool:
-        with Image.open(self._files.first_frame) as image:
+        with Image.open(self.files.first_frame) as image:
             pixels = pixels_sha256(image)
             marked_pixels, _, marked_name = str(image.info.get(_PNG_MARK)).partition(" ")
         # The record tells if all were renamed together. Format 1 left no mark, but always wrote this file.
         if self.record and self.record.request.first_frame_sha256 == pixels:
             return marked_pixels == pixels or self.record.format == 1
-        return (marked_pixels, marked_name) == (pixels, json_sha256(self._files.video.stem))
+        return (marked_pixels, marked_name) == (pixels, json_sha256(self.files.video.stem))
 
     def _is_latents(self) -> bool:
         if self.record is None or not (passes := self.record.result.passes):
             return False
-        with safe_open(self._files.latents, "np") as file:
+        with safe_open(self.files.latents, "np") as file:
             if set(file.keys()) != {"video", "audio"}:
                 return False
             parts = [file.get_tensor(name) for name in ("video", "audio")]
@@ -113,9 +93,9 @@ class SideFiles:
         return [arrays_sha256(*arrays) for arrays in by_pass] == [made.latents_sha256 for made in passes]
 
     def _is_overlay(self) -> bool:
-        comment = comment_of(self._files.overlay)
+        comment = comment_of(self.files.overlay)
         if self.record is None:
-            return comment == _OVERLAY_MARK.format(streams_of(self._files.video).pictures_sha256)
+            return comment == _OVERLAY_MARK.format(streams_of(self.files.video).pictures_sha256)
         if self.record.format == 1 and comment.startswith("{"):  # it had its video's record
             return parse_record(comment).result.passes == self.record.result.passes
         return comment == overlay_mark(self.record)

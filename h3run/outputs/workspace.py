@@ -96,8 +96,7 @@ class Workspace:
         if self._folder.exists():
             with suppress(Busy, OSError), self.claimed():
                 finished = record_in(self._files.record)
-                asked = finished and (finished.request, finished.build, finished.parent)
-                if asked and any(not run_differences(attempt, *asked) for attempt in self.attempts):
+                if finished and any(not run_differences(attempt, finished) for attempt in self.attempts):
                     self._drop_passes()
 
     def discard(self) -> None:

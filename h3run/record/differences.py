@@ -3,33 +3,37 @@
 from collections.abc import Mapping
 from typing import Any
 
-from h3run.record.record import Build, Parent, Record, Request
+from h3run.record.record import Build, Record
 
 
 def differing_names(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [name for name in {**then, **now} if then.get(name) != now.get(name)]
 
 
-def run_differences(record: Record, request: Request, build: Build, parent: Parent | None) -> list[str]:
+def run_differences(finished: Record, asked: Record) -> list[str]:
     """Why a finished video is not the one now asked for. Where files are kept, and the machine, make no difference."""
 
-    def settings(request: Request, build: Build, parent: Parent | None) -> dict[str, Any]:
-        return request.timeline | {
-            "first_frame": request.first_frame_sha256,
-            "meta": request.meta,
-            "parent": parent and parent.video_sha256,
-            "at": parent and parent.frames,
-            "model": build.weights_sha256,
-            "checkpoint": build.lora_sha256,
-            "loras": build.loras,
-            "video_shift": request.video_shift,
-            "audio_shift": request.audio_shift,
-            "patch": build.patch_sha256,
-            "precision": build.precision,
-            "profile": build.profile,
-        }
+    def settings(record: Record) -> dict[str, Any]:
+        request, parent = record.request, record.parent
+        inputs = {"first_frame": request.first_frame_sha256, "meta": request.meta, "precision": record.build.precision}
+        cut = {"parent": parent and parent.video_sha256, "at": parent and parent.frames}
+        return request.timeline | inputs | cut | model_identity(record)
 
-    return differing_names(settings(record.request, record.build, record.parent), settings(request, build, parent))
+    return differing_names(settings(finished), settings(asked))
+
+
+def model_identity(record: Record) -> dict[str, Any]:
+    """What its model computes, by the `Runner`'s option that decides each part."""
+    request, build = record.request, record.build
+    return {
+        "model": build.weights_sha256,
+        "checkpoint": build.lora_sha256,
+        "loras": [[lora.sha256, lora.strength] for lora in build.loras],
+        "video_shift": request.video_shift,
+        "audio_shift": request.audio_shift,
+        "patch": build.patch_sha256,
+        "profile": build.profile,
+    }
 
 
 def build_differences(then: Build, now: Build) -> list[str]:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -142,18 +142,13 @@ class Routing(Probed):
     pass_index: int = Field(alias="pass")
 
 
-class MadePass(Part):
-    """What holds of a pass in whichever video it is."""
-
+class PassResult(Part):
     seed: int
     prompt: str
     first_frame_sha256: str | None = None
     latents_sha256: str
     evaluations: int
     kernels: dict[str, str] | None = None
-
-
-class PassResult(MadePass):
     frames: tuple[int, int]
     reused: bool | None = None
 
@@ -231,6 +226,11 @@ class Record(Part):
 
     def with_result(self, **fields: Any) -> "Record":
         return self.model_copy(update={"result": self.result.model_copy(update=fields)})
+
+    def naming(self, first_frame: Path) -> "Record":
+        """With a timeline that starts from this image beside it."""
+        timeline = self.request.timeline | {"first_frame": first_frame.name}
+        return self.model_copy(update={"request": self.request.model_copy(update={"timeline": timeline})})
 
     def without_paths(self) -> "Record":
         """To pass on: a path tells its user's name, and more."""

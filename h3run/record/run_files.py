@@ -1,31 +1,13 @@
 """The names of the files that go with a video."""
 
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from h3run.documents import errors_in
-from h3run.errors import InputError, RunError
+from h3run.errors import InputError
 from h3run.media.video import embedded_record
 from h3run.record.record import Record, parse_record
-from h3run.resources import free_disk_bytes, nearest_existing
-
-
-class InTheWay(InputError):
-    """A damaged or foreign file has one of a video's names. In a batch, that fails only this video."""
-
-
-@dataclass(frozen=True)
-class Saving:
-    """What a run may replace, what is written besides the video and its record, and whether passes are cached."""
-
-    overwrite: bool = False
-    save_latents: bool = False
-    embed_record: bool = False
-    overlay: bool = False
-    reuse: bool = True
-    is_batch: bool = False  # `overwrite` then keeps a video that would come out the same
 
 
 @dataclass(frozen=True)
@@ -70,21 +52,6 @@ class RunFiles:
             raise InputError(f"{self.video} has no record inside it, and {self.record.name} is not beside it")
         with errors_in(self.video):
             return parse_record(inside)
-
-    def check_writable(self) -> None:
-        if self.video.is_dir():
-            raise InputError(f"the video's path, {self.video}, is a folder")
-        try:
-            tempfile.TemporaryFile(dir=nearest_existing(self.video.parent)).close()
-        except OSError as error:
-            raise InputError(f"cannot write to {self.video.parent}: {error.strerror}") from None
-
-    def check_room(self, needed_bytes: int) -> None:
-        if (free := free_disk_bytes(self.video.parent)) < needed_bytes:
-            raise RunError(
-                f"too little disk at {self.video.parent}: this needs up to {needed_bytes / 1e6:,.1f} MB, "
-                f"and {free / 1e6:,.1f} MB is free"
-            )
 
 
 def record_in(path: Path) -> Record | None:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from h3run import limits
+from h3run.checks import Check
 from h3run.documents import validate
 from h3run.errors import InputError
 from h3run.files import file_sha256, json_sha256
@@ -24,13 +25,6 @@ from h3run.schedule.timeline import Defaults, Timeline
 
 Status = Literal["holds", "fails", "not checked"]
 Finding = tuple[Status, str]
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Status
-    detail: str
 
 
 def verify(video: str | Path) -> list[Check]:

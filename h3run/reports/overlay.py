@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from h3run.files import whole_file
 from h3run.media import video as mp4
 from h3run.media.frames import first_shown, read_frames
+from h3run.outputs.destination import check_side_file
 from h3run.outputs.ownership import SideFiles, overlay_mark
 from h3run.record.record import Record
 from h3run.record.run_files import RunFiles
@@ -32,7 +33,7 @@ _MUTED, _JOIN = "#9aa4b2", "#f5b83d"
 def ensure_overlay(video: Path) -> Path:
     """Write NAME.overlay.mp4 unless it is there: replacing a video removes its overlay."""
     files = RunFiles(video)
-    SideFiles(files).check_replaceable(files.overlay)
+    check_side_file(SideFiles(files), files.overlay)
     if files.overlay.exists():
         return files.overlay
     record = files.read_record()

@@ -1,17 +1,14 @@
 """Pages that play videos in step. Each is one HTML file that needs no network."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from h3run.errors import InputError
 from h3run.files import write_whole
+from h3run.outputs.destination import check_page_path  # noqa: F401 SHIM
 from h3run.schedule.keys import keys_by_clause
 from h3run.schedule.plan import Plan
-
-_MARK = b'<meta name="generator" content="h3run">'
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
@@ -23,15 +20,6 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         lstrip_blocks=True,
     )
     write_whole(path, environment.get_template(template).render(values))
-
-
-def check_page_path(path: Path) -> None:
-    """Only a page that h3run wrote is replaced."""
-    with suppress(OSError), path.open("rb") as page:
-        if _MARK in page.read(1000) and not path.is_symlink():
-            return
-    if path.exists() or path.is_symlink():
-        raise InputError(f"{path} is in the way, and is not a page that h3run wrote. Move it, or choose another name")
 
 
 def slots_for_page(plan: Plan) -> list[dict[str, object]]:

@@ -14,7 +14,7 @@ from h3run.experiment.design import Design
 from h3run.experiment.results import Results, RunResult, Summary
 from h3run.record.run_files import record_in
 from h3run.reports.pages import slots_for_page, write_page
-from h3run.runner.job import Job
+from h3run.runner.shot import Shot
 from h3run.schedule.plan import Plan
 from h3run.verdicts.evaluate import Evaluation
 
@@ -31,14 +31,16 @@ class Judged(NamedTuple):
 def write_report(path: Path, results: Results, design: Design) -> None:
     arms = [arm.arm.name for arm in results.arms]
     plans = {arm: design.judged_by(arm, design.scenes[0]).plan for arm in arms}
-    scenes = {scene: design.jobs[arms[0], scene] for scene in design.scenes}
+    scenes = {scene: design.shots[arms[0], scene] for scene in design.scenes}
     runs = [run for arm in results.arms for run in arm.runs]
     write_page(
         path,
         "report.html",
         title=results.definition.title,
         results=results,
-        scenes=[{"name": name, "prompt": job.prompt, "image": _thumbnail(job)} for name, job in scenes.items()],
+        scenes=[
+            {"name": name, "prompt": shot.timeline.prompt, "image": _thumbnail(shot)} for name, shot in scenes.items()
+        ],
         **_for_cards(path.parent, runs, plans),
     )
 
@@ -91,8 +93,8 @@ def _record_text(path: Path) -> str:
     return record.without_paths().model_dump_json(indent=1) if record else ""
 
 
-def _thumbnail(job: Job) -> str:
-    job.first_frame.save(picture := io.BytesIO(), "JPEG", quality=90)
+def _thumbnail(shot: Shot) -> str:
+    shot.first_frame.save(picture := io.BytesIO(), "JPEG", quality=90)
     return _data_url("image/jpeg", picture.getvalue())
 
 

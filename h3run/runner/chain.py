@@ -10,12 +10,11 @@ from PIL import Image
 from h3run.files import json_sha256
 from h3run.media.video import Frames, SilentWriter
 from h3run.model.model import Model
-from h3run.progress import Progress, log
+from h3run.progress import Progress, Stage, log
 from h3run.runner.distributed import distributed
-from h3run.runner.job import Job
 from h3run.runner.one_pass import OnFrames, decode_again, load_for, make_pass
 from h3run.runner.request import PassRequest, request_of
-from h3run.runner.sampling import sigmas_of
+from h3run.runner.shot import Shot
 from h3run.runner.stopwatch import Stopwatch
 from h3run.runner.store import PassStore, StoredPass
 
@@ -28,43 +27,41 @@ class Chain:
     upcoming: Sequence[PassRequest] = ()
     on_sketch: OnFrames | None = None
 
-    def passes(self, job: Job) -> Iterator[StoredPass]:
+    def passes(self, shot: Shot) -> Iterator[StoredPass]:
         """Each is taken from the store, or else made and put there."""
-        return (stored for _, stored, _ in self._walk(job))
+        return (stored for _, stored, _ in self._walk(shot))
 
-    def passes_with_frames(self, job: Job) -> Iterator[tuple[StoredPass, Frames]]:
+    def passes_with_frames(self, shot: Shot) -> Iterator[tuple[StoredPass, Frames]]:
         """The store has frames only as H.264, so a pass that is taken from it is decoded again."""
-        for request, stored, frames in self._walk(job):
+        for request, stored, frames in self._walk(shot):
             if frames is None:
                 latents = stored.array("video")
                 frames = distributed(decode_again, self.model, request=request, latents=latents, progress=self.progress)
             yield stored, frames
 
-    def missing(self, job: Job) -> Iterator[str]:
+    def missing(self, shot: Shot) -> Iterator[str]:
         """A name for each pass from the first that is not stored: the hash of its request and of those before it."""
-        image, name, is_stored = job.first_frame, "", True
-        sigmas = sigmas_of(self.model.description.configs, job.steps)
-        for index in range(job.plan.passes):
-            request = request_of(job, index, image, sigmas)
+        image, name, is_stored = shot.first_frame, "", True
+        for index in range(shot.plan.passes):
+            request = request_of(self.model, shot, index, image)
             if is_stored and (found := self._find(request)):
                 image = Image.fromarray(found.array("last_frame"))
             else:
                 name, is_stored = json_sha256([name, request.sha256]), False
                 yield name
 
-    def _walk(self, job: Job) -> Iterator[tuple[PassRequest, StoredPass, Frames | None]]:
-        image, count = job.first_frame, job.plan.passes
-        sigmas = sigmas_of(self.model.description.configs, job.steps)
+    def _walk(self, shot: Shot) -> Iterator[tuple[PassRequest, StoredPass, Frames | None]]:
+        image, count = shot.first_frame, shot.plan.passes
         for index in range(count):
             if count > 1:
-                self.progress("passes", index, count)
-            request = request_of(job, index, image, sigmas)
+                self.progress(Stage.PASSES, index, count)
+            request = request_of(self.model, shot, index, image)
             found = self._find(request)
             stored, frames = (found, None) if found else self._make_with_a_second_try(request)
             yield request, stored, frames
             image = Image.fromarray(stored.array("last_frame"))
         if count > 1:
-            self.progress("passes", count, count)
+            self.progress(Stage.PASSES, count, count)
 
     def _find(self, request: PassRequest) -> StoredPass | None:
         return self.store.find(request, self.model.kernels.names())
@@ -90,8 +87,8 @@ class Chain:
         if found := self._find(request):  # loading may have given up a kernel, as it did for an earlier run
             return found, None
         with SilentWriter(mp4 := io.BytesIO(), *request.image.size) as writer:
-            made = distributed(make_pass, self.model, **asked, on_frames=writer.add, on_sketch=self.on_sketch)
+            finished = distributed(make_pass, self.model, **asked, on_frames=writer.add, on_sketch=self.on_sketch)
             with watch.stage("encode_video"):
                 writer.finish()
-        notes = made.notes.model_copy(update={"seconds": made.notes.seconds | watch.seconds})
-        return self.store.add(request, replace(made, notes=notes), mp4.getvalue()), made.frames
+        made = finished.made.model_copy(update={"seconds": finished.made.seconds | watch.seconds})
+        return self.store.add(request, replace(finished, made=made), mp4.getvalue()), finished.frames

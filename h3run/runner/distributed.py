@@ -12,16 +12,15 @@ import torch
 from h3run.errors import Cancelled, GroupBroken, H3RunError, InputError
 from h3run.model.hardware import TORCH_LOCK, choose_device
 from h3run.model.model import Description, Model
-from h3run.model.tokens import Tokenizer
 from h3run.parallel.group import ALONE, Group
 from h3run.parallel.links import check_links
 from h3run.parallel.processes import Processes
-from h3run.progress import Progress, silent
+from h3run.progress import Progress, Stage, silent
 from h3run.runner.failures import explain_failure
 
 Result = TypeVar("Result")
 
-_STAGES_IN_STEP = ("load blocks", "denoise", "decode")  # which every process reports alike
+_STAGES_IN_STEP = (Stage.LOAD_BLOCKS, Stage.DENOISE, Stage.DECODE)  # which every process reports alike
 _model_numbers: WeakKeyDictionary[Model, int] = WeakKeyDictionary()
 _numbers = count()
 
@@ -29,7 +28,7 @@ _numbers = count()
 class _Order(NamedTuple):
     number: int
     model_number: int
-    new_model: tuple[Description, Tokenizer] | None  # the lead's tokenizer, since its files may have changed by now
+    description: Description | None  # of a model that is new to them
     work: Callable[..., Any]
     arguments: dict[str, Any]
 
@@ -39,13 +38,13 @@ def distributed(work: Callable[..., Result], model: Model, **arguments: Any) -> 
     group = model.hardware.group
     if group.size == 1:
         return work(model, **arguments)
-    new_model = None
+    description = None
     if model not in _model_numbers:
         _model_numbers[model] = next(_numbers)
-        new_model = replace(model.description, hardware=replace(model.hardware, group=ALONE)), model.tokenizer
+        description = replace(model.description, hardware=replace(model.hardware, group=ALONE))
     theirs = {name: value for name, value in arguments.items() if not callable(value)}
     theirs |= {"progress": silent} if "progress" in arguments else {}
-    order = _Order(next(_numbers), _model_numbers[model], new_model, work, theirs)
+    order = _Order(next(_numbers), _model_numbers[model], description, work, theirs)
 
     def lead() -> Result:
         group.from_lead(order)
@@ -60,9 +59,8 @@ def follow() -> None:
     group, models = Processes.launched().group(), dict[int, Model]()
 
     def carry_out(order: _Order) -> None:
-        if order.new_model:
-            description, tokenizer = order.new_model
-            models[order.model_number] = Model(_on_own_device(description, group), tokenizer)
+        if order.description:
+            models[order.model_number] = Model(_on_own_device(order.description, group))
         _obey(order, models[order.model_number], order.arguments)
 
     with group.in_step():
@@ -90,7 +88,7 @@ def _obey(order: _Order, model: Model, arguments: dict[str, Any]) -> Any:
     if "progress" in arguments:
         arguments = arguments | {"progress": _stopping_as_one(arguments["progress"], model.hardware.group)}
     with model.hardware.running():
-        if order.new_model:
+        if order.description:
             _meet(model)
         return order.work(model, **arguments)
 

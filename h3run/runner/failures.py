@@ -23,7 +23,7 @@ def explaining_failures(cancel: Event | None) -> Iterator[None]:
 
 
 def explain_failure(error: BaseException) -> str:
-    again = "then give the same command again: finished passes are kept"
+    again = "then try again: finished passes are kept"
     if isinstance(error, H3RunError):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):

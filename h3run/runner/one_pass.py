@@ -13,26 +13,30 @@ from h3run.media.video import Frames, Sound
 from h3run.model.memory.placement import Demand
 from h3run.model.model import Model
 from h3run.model.sequence import Branch
-from h3run.model.tokens import Tokens
 from h3run.model.vaes import encode_first_frame
 from h3run.parallel.group import Group
-from h3run.progress import Progress, silent
-from h3run.record.record import MadePass, Part, Probed, StoredLayout
+from h3run.progress import Progress, Stage, silent
+from h3run.record.record import Part, Probed, StoredLayout
 from h3run.routing.layout import Layout
 from h3run.routing.probe import probe
 from h3run.runner.noise import initial_noise
 from h3run.runner.preview import Sketcher
-from h3run.runner.request import PassRequest, tokenize
+from h3run.runner.request import PassRequest
 from h3run.runner.sampling import denoise, velocity_of
 from h3run.runner.stopwatch import Stopwatch
 
 OnFrames = Callable[[Frames], None]
 
 
-class PassNotes(Part):
-    """What a record says of a pass."""
+class MadePass(Part):
+    """What a record says of a pass, in whichever video it is."""
 
-    made: MadePass
+    seed: int
+    prompt: str
+    first_frame_sha256: str
+    latents_sha256: str
+    evaluations: int
+    kernels: dict[str, str]
     probed: list[Probed]
     seconds: dict[str, float]
     placement: str
@@ -46,7 +50,7 @@ class Pass:
     sound: Sound
     video_latents: NDArray[np.float32]
     audio_latents: NDArray[np.float32]
-    notes: PassNotes
+    made: MadePass
 
 
 def make_pass(
@@ -63,7 +67,7 @@ def make_pass(
     after every step. To cancel, raise from `progress`.
     """
     hardware, kernels = model.hardware, model.kernels
-    tokens = tokenize(model, request)
+    tokens = request.branches
     with hardware.running():
         watch = Stopwatch(hardware)
         with watch.stage("load"):
@@ -71,7 +75,7 @@ def make_pass(
         vaes = model.vaes
 
         with watch.stage("encode_text"):
-            following = [branch for later in upcoming for branch in tokenize(model, later)]
+            following = [branch for later in upcoming for branch in later.branches]
             texts = model.embedder.embed(tokens, following, progress)
         with watch.stage("condition"):
             first_frame = encode_first_frame(vaes.video, request.image)
@@ -102,16 +106,13 @@ def make_pass(
             latents_sha256=arrays_sha256(video_latents, audio_latents),
             evaluations=len(evaluated),
             kernels=kernels.names(),
-        )
-        notes = PassNotes(
-            made=made,
             probed=probed,
             seconds=watch.seconds,
             placement=str(model.placement),
             peak_gpu_bytes=watch.peak_gpu_bytes,
             sample_rate=vaes.audio.config.sampling_rate,
         )
-    return Pass(frames, sound, video_latents, audio_latents, notes)
+    return Pass(frames, sound, video_latents, audio_latents, made)
 
 
 def branch_of(model: Model, layout: Layout, texts: Sequence[Tensor], first_frame: Tensor, group: Group) -> Branch:
@@ -133,20 +134,17 @@ def _decode(
     model: Model, latents: Tensor, frames: int, progress: Progress, on_frames: OnFrames = lambda frames: None
 ) -> Frames:
     clips: list[Frames] = []
-    progress("decode", 0, frames)
+    progress(Stage.DECODE, 0, frames)
     for clip in model.vaes.decode_video(latents, model.kernels["decoder"]):
         on_frames(clip)
         clips.append(clip)
-        progress("decode", sum(map(len, clips)), frames)
+        progress(Stage.DECODE, sum(map(len, clips)), frames)
     return np.concatenate(clips)
 
 
 def load_for(model: Model, request: PassRequest, upcoming: Sequence[PassRequest], progress: Progress) -> None:
-    def longest(asked: PassRequest) -> Tokens:
-        return max(tokenize(model, asked), key=lambda branch: branch.layout.rows)
-
-    ahead = [Demand(longest(later).layout.rows, later.sigmas.steps) for later in upcoming]
-    model.load(longest(request).layout, request.sigmas.steps, ahead, progress)
+    ahead = [Demand(later.largest_layout.rows, later.sigmas.steps) for later in upcoming]
+    model.load(request.largest_layout, request.sigmas.steps, ahead, progress)
 
 
 def _probed(model: Model, branch: Branch, is_negative: bool) -> Probed:

@@ -1,4 +1,4 @@
-"""A run's record, from its build, its job and its passes."""
+"""A run's record, from its build, its shot and its passes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,8 +23,11 @@ from h3run.record.record import (
     mask_hashes,
 )
 from h3run.routing.patch import Patch
-from h3run.runner.job import Job
+from h3run.runner.shot import Shot
 from h3run.runner.store import StoredPass
+from h3run.schedule.plan import Plan
+
+_IN_A_RESULT = set(PassResult.model_fields)
 
 
 def build_of(
@@ -52,40 +55,48 @@ def build_of(
     )
 
 
-def record_of(job: Job, request: Request, build: Build, passes: Sequence[StoredPass], error: str | None) -> Record:
+def record_of(shot: Shot, request: Request, build: Build) -> Record:
+    """Of a run that has made no pass yet."""
+    result = Result(status="failed", ended="", passes=[], seconds={}, peak_gpu_bytes=None, peak_ram_bytes=None)
+    return Record(
+        seed=shot.timeline.seed,
+        clauses=shot.plan.clauses,
+        mask_sha256=None,
+        build=build,
+        request=request,
+        parent=shot.parent,
+        plan=StoredPlan.of(shot.plan),
+        routing=[],
+        result=result,
+    )
+
+
+def with_passes(asked: Record, plan: Plan, passes: Sequence[StoredPass], error: str | None = None) -> Record:
     """After an error, `passes` are those that finished."""
-    plan, notes = job.plan, [stored.notes for stored in passes]
-    routing = [Routing(pass_index=index, **dict(seen)) for index, noted in enumerate(notes) for seen in noted.probed]
+    made = [stored.made for stored in passes]
+    routing = [Routing(pass_index=index, **dict(seen)) for index, one in enumerate(made) for seen in one.probed]
     results = [
-        PassResult(frames=plan.new_frames(index), reused=it.reused, **dict(it.notes.made))
+        PassResult(frames=plan.new_frames(index), reused=it.reused, **it.made.model_dump(include=_IN_A_RESULT))
         for index, it in enumerate(passes)
     ]
     observed = {
         "attention_kernel": _each_once(kernel for seen in routing for kernel in seen.kernels),
-        "placement": _each_once(noted.placement for noted in notes),
+        "placement": _each_once(one.placement for one in made),
     }
     seconds: Counter[str] = Counter()
     for stored in passes:
-        seconds.update({} if stored.reused else stored.notes.seconds)
-    return Record(
-        seed=job.timeline.seed,
-        clauses=plan.clauses,
-        mask_sha256=mask_hashes(routing, plan.passes),
-        build=build.model_copy(update=observed),
-        request=request,
-        parent=job.parent,
-        plan=StoredPlan.of(plan),
-        routing=routing,
-        result=Result(
-            status="failed" if error else "ok",
-            error=error,
-            ended=datetime.now(UTC).isoformat(timespec="seconds"),
-            passes=results,
-            seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
-            peak_gpu_bytes=max((noted.peak_gpu_bytes for noted in notes if noted.peak_gpu_bytes), default=None),
-            peak_ram_bytes=peak_ram_bytes(),
-        ),
+        seconds.update({} if stored.reused else stored.made.seconds)
+    result = Result(
+        status="failed" if error else "ok",
+        error=error,
+        ended=datetime.now(UTC).isoformat(timespec="seconds"),
+        passes=results,
+        seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
+        peak_gpu_bytes=max((one.peak_gpu_bytes for one in made if one.peak_gpu_bytes), default=None),
+        peak_ram_bytes=peak_ram_bytes(),
     )
+    seen = {"routing": routing, "mask_sha256": mask_hashes(routing, plan.passes), "result": result}
+    return asked.model_copy(update=seen | {"build": asked.build.model_copy(update=observed)})
 
 
 def _each_once(names: Iterable[str]) -> str | None:

@@ -7,17 +7,17 @@ from typing import Any
 from h3run.errors import InputError
 from h3run.files import file_sha256
 from h3run.media.prefix import Kept
+from h3run.outputs.destination import Run, Saving, refuse_replacing
 from h3run.outputs.naming import timeline_names, video_paths
 from h3run.record.differences import build_differences, differing_names, kernel_differences
 from h3run.record.record import Record
-from h3run.record.run_files import RunFiles, Saving
+from h3run.record.run_files import RunFiles
 from h3run.record.verify import own_record
-from h3run.runner.destination import Run, refuse_replacing
-from h3run.runner.job import prepare
 from h3run.runner.runner import Runner
-from h3run.runner.take import ending_at, model_settings
+from h3run.runner.shot import Shot
+from h3run.runner.take import model_settings
 from h3run.schedule.first_frame import pixels_sha256
-from h3run.schedule.timeline import Defaults
+from h3run.schedule.reading import load_timeline
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,11 @@ def replay(
         raise InputError(f"{path} exists, and a replay must run again. Choose another `out`, or give `overwrite`")
     if first_frame is None and not files.first_frame.is_file():
         raise InputError(f"{files.first_frame} is missing. Put it back, or give the original image as `first_frame`")
-    job = prepare(
-        request.timeline, Defaults(), kept=_kept(files.video, record), first_frame=first_frame or files.first_frame
-    )
-    job = replace(ending_at(job, record.plan.num_frames), parent=record.parent, meta=request.meta)
-    if pixels_sha256(job.first_frame) != request.first_frame_sha256:
-        raise InputError(f"{job.timeline.first_frame} is not the first frame that {files.video.name} was made from")
+    timeline = load_timeline(request.timeline, first_frame=first_frame or files.first_frame)
+    kept, frames = _kept(files.video, record), record.plan.num_frames
+    shot = Shot(timeline, None, request.meta, kept, record.parent, most_frames=frames).check()
+    if pixels_sha256(shot.first_frame) != request.first_frame_sha256:
+        raise InputError(f"{timeline.first_frame} is not the first frame that {files.video.name} was made from")
 
     recorded: dict[str, Any] = model_settings(record)
     recorded |= {"precision": then.precision, "device": "cpu" if then.device == "cpu" else None}
@@ -68,7 +67,7 @@ def replay(
             "Point `model`, `checkpoint` and `loras` at the originals, or give `allow_different_weights`"
         )
 
-    run = runner.run(job, path, replace(saving, reuse=False))
+    run = runner.make(shot, runner.destination(shot, path, replace(saving, reuse=False)))
     again = run.read_record()
     differences = build_differences(then, again.build) + kernel_differences(record, again)
     if again.clauses != record.clauses:

@@ -1,5 +1,6 @@
 """What one pass is asked to make."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -8,8 +9,9 @@ from PIL import Image
 from h3run.files import json_sha256
 from h3run.model.model import Model
 from h3run.model.tokens import Tokens
-from h3run.runner.job import Job
-from h3run.runner.sampling import Sigmas
+from h3run.routing.layout import Layout
+from h3run.runner.sampling import Sigmas, sigmas_of
+from h3run.runner.shot import Shot
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.grid import pass_seed
 from h3run.schedule.keys import NO_KEYS, clause_for
@@ -28,6 +30,11 @@ class PassRequest:
     seed: int
     sigmas: Sigmas
     guidance: float
+    branches: Sequence[Tokens]  # the positive one's tokens, then with guidance the negative one's
+
+    @property
+    def largest_layout(self) -> Layout:
+        return max((branch.layout for branch in self.branches), key=lambda layout: layout.rows)
 
     @cached_property
     def image_sha256(self) -> str:
@@ -35,23 +42,23 @@ class PassRequest:
 
     @property
     def sha256(self) -> str:
-        described = {field.name: getattr(self, field.name) for field in fields(self)}
+        described = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "branches"}
         return json_sha256(described | {"image": [self.image.size, self.image_sha256]})
 
 
-def request_of(job: Job, index: int, image: Image.Image, sigmas: Sigmas) -> PassRequest:
-    """For one of a job's passes, which starts from `image`."""
-    plan, seed = job.plan, pass_seed(job.timeline.seed, index, job.plan.kept_frames)
-    clauses = tuple(plan.clauses_of(index))
-    return PassRequest(job.prompt, image, clauses, plan.pass_frames, seed, sigmas, job.timeline.cfg_scale)
-
-
-def tokenize(model: Model, request: PassRequest) -> list[Tokens]:
-    """The positive branch's, then with guidance the negative one's. Refuses clauses that cannot be placed."""
-    texts = [(request.prompt, request.clauses)]
-    if request.guidance != 1:
-        texts.append((_NEGATIVE_PROMPT, (clause_for(NO_KEYS),) * len(request.clauses)))
-    branches = [model.tokenizer.branch(prompt, request.image, clauses, request.frames) for prompt, clauses in texts]
+def request_of(model: Model, shot: Shot, index: int = 0, image: Image.Image | None = None) -> PassRequest:
+    """For one of a shot's passes, which starts from `image`. Refuses clauses that cannot be placed."""
+    timeline, plan, image = shot.timeline, shot.plan, image or shot.first_frame
+    assert timeline.prompt and timeline.steps
+    prompt, clauses, frames = timeline.prompt, tuple(plan.clauses_of(index)), plan.pass_frames
+    texts = [(prompt, clauses)]
+    if timeline.cfg_scale != 1:
+        texts.append((_NEGATIVE_PROMPT, (clause_for(NO_KEYS),) * len(clauses)))
+    branches = [model.tokenizer.branch(text, image, own_clauses, frames) for text, own_clauses in texts]
     for branch in branches:
         branch.layout.check_clauses(model.rules)
-    return branches
+    sigmas, seed = (
+        sigmas_of(model.description.configs, timeline.steps),
+        pass_seed(timeline.seed, index, plan.kept_frames),
+    )
+    return PassRequest(prompt, image, clauses, frames, seed, sigmas, timeline.cfg_scale, branches)

@@ -14,7 +14,7 @@ from h3run.model.model import Model
 from h3run.model.modulation import embed_times, timesteps
 from h3run.model.sequence import Branch, Latents
 from h3run.model.vaes import require_finite
-from h3run.progress import Progress
+from h3run.progress import Progress, Stage
 
 Velocity = Callable[[Latents, int], Latents]
 
@@ -77,7 +77,7 @@ def denoise(
     `on_estimate` gets the video latents that each step is heading for.
     """
     steps, (video_sigmas, audio_sigmas) = sigmas.steps, torch.tensor(sigmas)
-    progress("denoise", 0, len(evaluated_steps))
+    progress(Stage.DENOISE, 0, len(evaluated_steps))
     for done, (step, until) in enumerate(zip(evaluated_steps, [*evaluated_steps[1:], steps], strict=True), 1):
         moving = velocity(latents, step)
         latents = Latents(
@@ -88,5 +88,5 @@ def denoise(
             require_finite(values, f"{name} latents at step {step + 1} of {steps}")
         if on_estimate:
             on_estimate(latents.video + video_sigmas[until] * moving.video)
-        progress("denoise", done, len(evaluated_steps))
+        progress(Stage.DENOISE, done, len(evaluated_steps))
     return latents

@@ -13,7 +13,7 @@ from safetensors.numpy import load, save
 from h3run.caches import PASSES
 from h3run.files import arrays_sha256, json_sha256, whole_file
 from h3run.record.record import Build
-from h3run.runner.one_pass import Pass, PassNotes
+from h3run.runner.one_pass import MadePass, Pass
 from h3run.runner.request import PassRequest
 
 Arrays = Mapping[str, NDArray]
@@ -22,7 +22,7 @@ Arrays = Mapping[str, NDArray]
 @dataclass(frozen=True)
 class StoredPass:
     content: Path | bytes
-    notes: PassNotes
+    made: MadePass
     reused: bool
 
     def array(self, name: str) -> NDArray:
@@ -49,20 +49,20 @@ class PassStore:
             cached = _unsealed(PASSES.used(name)) if self._reuse else None
         return cached and StoredPass(self._keep(name, cached[0]), cached[1], reused=True)
 
-    def add(self, request: PassRequest, made: Pass, mp4: bytes) -> StoredPass:
-        name = self._name(request, made.notes.made.kernels or {})
+    def add(self, request: PassRequest, finished: Pass, mp4: bytes) -> StoredPass:
+        name = self._name(request, finished.made.kernels)
         arrays = {
-            "video": made.video_latents,
-            "audio": made.audio_latents,
-            "sound": made.sound,
-            "last_frame": made.frames[-1],
+            "video": finished.video_latents,
+            "audio": finished.audio_latents,
+            "sound": finished.sound,
+            "last_frame": finished.frames[-1],
             "mp4": np.frombuffer(mp4, np.uint8),
-            "notes": np.frombuffer(made.notes.model_dump_json().encode(), np.uint8),
+            "made": np.frombuffer(finished.made.model_dump_json().encode(), np.uint8),
         }
         arrays = {part: np.ascontiguousarray(array) for part, array in arrays.items()}
         content = save(arrays | {"seal": np.frombuffer(_seal(name, arrays), np.uint8)})
         try:
-            return StoredPass(self._keep(name, content), made.notes, reused=False)
+            return StoredPass(self._keep(name, content), finished.made, reused=False)
         finally:  # even if the video's own disk is full
             if self._reuse:
                 PASSES.add(name, len(content), lambda path: path.write_bytes(content))
@@ -79,11 +79,11 @@ class PassStore:
         return f"{json_sha256([request.sha256, self._build, kernels, self._reuse])[:32]}.safetensors"
 
 
-def _unsealed(path: Path) -> tuple[bytes, PassNotes] | None:
+def _unsealed(path: Path) -> tuple[bytes, MadePass] | None:
     with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
         arrays = load(content := path.read_bytes())
         if arrays.pop("seal").tobytes() == _seal(path.name, arrays):
-            return content, PassNotes.model_validate_json(arrays["notes"].tobytes())
+            return content, MadePass.model_validate_json(arrays["made"].tobytes())
     return None
 
 

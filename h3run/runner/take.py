@@ -1,8 +1,7 @@
-"""A take: a job that keeps the start of a video, and goes on from there. Imports no torch."""
+"""A take: a shot that keeps the start of a video, and goes on from there. Imports no torch."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,33 +15,62 @@ from h3run.media.prefix import Kept, can_be_copied, last_frame_before
 from h3run.record.record import Parent, Record
 from h3run.record.verify import own_record
 from h3run.routing.patch import Patch
-from h3run.runner.job import Job, prepare
+from h3run.runner.shot import Shot
 from h3run.schedule import grid
-from h3run.schedule.first_frame import Size, first_frame_notes
+from h3run.schedule.first_frame import Size
 from h3run.schedule.plan import Plan
-from h3run.schedule.reading import TimelineSource, load_timeline
+from h3run.schedule.reading import TimelineSource, load_timeline, place_of
 from h3run.schedule.timeline import Defaults
 
 _SEEDS = 2**64
 
 
-@dataclass(frozen=True)
-class Cut:
-    """Where a video is cut, and what is known of it."""
+def take(
+    video: Path,
+    at: float | None,
+    source: TimelineSource | None,
+    defaults: Defaults,
+    has_turbo: bool,
+    strict: bool = False,
+    **overrides: Any,
+) -> Shot:
+    """With no timeline, `preset` or `actions`, it is a retake. What is left open comes from the video's record."""
+    record, sha256 = own_record(video)[0], file_sha256(video)
+    last_frame, frames = _last_kept(video, record, at)
+    given = {name: value for name, value in overrides.items() if value is not None}
+    is_retake = source is None and not given.keys() & {"preset", "actions", "segments"}
+    notes: list[str] = []
+    if is_retake:
+        if stray := given.keys() & {"duration", "num_frames"}:
+            raise InputError(f"a retake is as long as what it replaces, so `{min(stray)}` needs actions to go with it")
+        source, notes = _recorded_actions(video, record, frames)
+    own = load_timeline(source or {"preset": "still"}, **given)
+    if own.first_frame is not None:
+        notes.append("The timeline's first frame is not used: the new part starts from the last frame that is kept.")
 
-    kept: Kept
-    parent: Parent
-    record: Record | None
-    last_frame: Shown
+    inherited = _inherited(record, last_frame.size, defaults, has_turbo)
+    left_open = {name: value for name, value in inherited.items() if getattr(own, name) is None}
+    if "cfg_scale" not in own.model_fields_set:
+        left_open["cfg_scale"] = inherited.get("cfg_scale")
+    if own.prompt is None and record is None:
+        raise InputError(f"{video} has no record that matches it, so it needs a prompt: give `prompt`")
+    timeline = load_timeline(own, **left_open, first_frame=last_frame.pixels()).with_defaults(defaults)
+    if not can_be_copied(video, size := timeline.size(defaults)):
+        notes.append(f"The kept frames are encoded again, once, as {size[0]}×{size[1]} at {grid.FPS} frames a second.")
+    parent = (
+        record.as_parent(sha256, frames) if record else Parent(video_sha256=sha256, frames=frames, slots=[], passes=[])
+    )
+    most = record.plan.num_frames if record and is_retake else None
+    return Shot(timeline, place_of(source or {}), None, Kept(video, sha256, frames), parent, tuple(notes), most).check(
+        strict
+    )
 
 
-def cut_video(video: str | Path, at: float | None) -> Cut:
-    """`at` is in seconds, and None keeps all. The first frame always stays: there must be one to go on from."""
-    video = Path(video).expanduser()
+def _last_kept(video: Path, record: Record | None, at: float | None) -> tuple[Shown, int]:
+    """That frame, and how many are kept. The first always stays, since there must be one to go on from."""
     if at is not None and not 0 <= at <= limits.VIDEO_SECONDS:
         raise InputError(f"`at` must be from 0 to the video's length in seconds, not {at}")
-    record, _ = own_record(video)
-    sha256, asked = file_sha256(video), None if at is None else max(1, grid.frame_from(at))
+    asked = None if at is None else max(1, grid.frame_from(at))
     if record:
         frames = min(asked or record.plan.num_frames, record.plan.num_frames)
         last = own_frame(video, frames - 1)
@@ -50,39 +78,7 @@ def cut_video(video: str | Path, at: float | None) -> Cut:
         last, frames = last_frame_before(video, asked)
     if asked and frames < asked:
         raise InputError(f"`at` is {at:g} s, but {video} ends at {frames / grid.FPS:.2f} s")
-    unknown = Parent(video_sha256=sha256, frames=frames, slots=[], passes=[])
-    return Cut(Kept(video, sha256, frames), record.as_parent(sha256, frames) if record else unknown, record, last)
-
-
-def prepare_take(
-    cut: Cut, source: TimelineSource | None, defaults: Defaults, has_turbo: bool, strict: bool = False, **overrides: Any
-) -> Job:
-    """With no timeline, `preset` or `actions`, it is a retake. What is left open comes from the video's record."""
-    given = {name: value for name, value in overrides.items() if value is not None}
-    is_retake = source is None and not given.keys() & {"preset", "actions", "segments"}
-    notes: list[str] = []
-    if is_retake:
-        if stray := given.keys() & {"duration", "num_frames"}:
-            raise InputError(f"a retake is as long as what it replaces, so `{min(stray)}` needs actions to go with it")
-        source, notes = _recorded_actions(cut)
-    own = load_timeline(source or {"preset": "still"}, **given)
-    if own.first_frame is not None:
-        notes.append("The timeline's first frame is not used: the new part starts from the last frame that is kept.")
-
-    inherited = _inherited(cut, defaults, has_turbo)
-    left_open = {name: value for name, value in inherited.items() if getattr(own, name) is None}
-    if "cfg_scale" not in own.model_fields_set:
-        left_open["cfg_scale"] = inherited.get("cfg_scale")
-    if own.prompt is None and cut.record is None:
-        raise InputError(f"{cut.kept.video} has no record that matches it, so it needs a prompt: give `prompt`")
-    picture = cut.last_frame.pixels()
-    job = prepare(source or own, defaults, strict, cut.kept, **given | left_open | {"first_frame": picture})
-
-    size = job.first_frame.size
-    if not can_be_copied(cut.kept.video, size):
-        notes.append(f"The kept frames are encoded again, once, as {size[0]}×{size[1]} at {grid.FPS} frames a second.")
-    job = replace(job, parent=cut.parent, notes=[*notes, *first_frame_notes(picture, size, "picture that is kept")])
-    return ending_at(job, cut.record.plan.num_frames) if is_retake and cut.record else job
+    return last, frames
 
 
 def model_settings(record: Record) -> dict[str, Any]:
@@ -99,15 +95,10 @@ def model_settings(record: Record) -> dict[str, Any]:
     }
 
 
-def ending_at(job: Job, frames: int) -> Job:
-    """Written clauses fill a whole pass, which may reach past the end of the video that is taken again."""
-    return replace(job, plan=job.plan.model_copy(update={"num_frames": min(frames, job.plan.num_frames)}))
-
-
-def _inherited(cut: Cut, defaults: Defaults, has_turbo: bool) -> dict[str, Any]:
-    if cut.record is None:
-        return dict(zip(("width", "height"), _size_for(cut.last_frame.size, defaults), strict=True))
-    request = cut.record.request
+def _inherited(record: Record | None, size: Size, defaults: Defaults, has_turbo: bool) -> dict[str, Any]:
+    if record is None:
+        return dict(zip(("width", "height"), _size_for(size, defaults), strict=True))
+    request = record.request
     names = ["prompt", "width", "height", "cfg_scale"]
     if has_turbo == (TURBO in request.loras):  # else the recorded steps are far too few, or too many
         names.append("steps")
@@ -123,9 +114,8 @@ def _size_for(size: Size, defaults: Defaults) -> Size:
     return max(1, round(width * scale / row)) * row, max(1, round(height * scale / row)) * row
 
 
-def _recorded_actions(cut: Cut) -> tuple[dict[str, Any], list[str]]:
+def _recorded_actions(video: Path, record: Record | None, start: int) -> tuple[dict[str, Any], list[str]]:
     """A timeline of what the model was told from the cut on, with the next seed, and notes on it."""
-    video, record, start = cut.kept.video, cut.record, cut.kept.frames
     if record is None:
         raise InputError(f"{video} has no record that matches it, so it needs actions: give a timeline or `actions`")
     if start >= record.plan.num_frames:

@@ -1,11 +1,6 @@
-"""What a batch is to make, from timelines and manifests. Imports no torch.
-
-A clip holds only its timeline until its turn comes, so a batch of thousands starts at once.
-"""
+"""A batch's shots, from timelines and manifests. Imports no torch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +9,8 @@ from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.outputs.manifest import numbered_lines, parse_line
 from h3run.outputs.naming import timeline_names
-from h3run.runner.job import Job, prepare, require_complete
+from h3run.runner.shot import Shot
 from h3run.schedule.first_frame import check_first_frame
-from h3run.schedule.planner import plan
 from h3run.schedule.reading import beside, is_manifest, load_timeline
 from h3run.schedule.timeline import Defaults, Timeline
 
@@ -25,36 +19,21 @@ CHECKED_IN_FULL = 32
 
 _MOST_MISTAKES_SHOWN = 1000
 
-
-@dataclass(frozen=True, slots=True)
-class Clip:
-    timeline: Timeline
-    name: str
-    place: str | None  # where it is written
-    meta: Any = None
-
-    def job(self, defaults: Defaults) -> Job:
-        with errors_in(self.place) if self.place else nullcontext():
-            return replace(prepare(self.timeline, defaults), meta=self.meta)
+_Read = tuple[str, Timeline, Any]  # with its video's name, and its meta
 
 
-def read_clips(
+def read_shots(
     sources: Sequence[Path | None], defaults: Defaults, strict: bool, overrides: Mapping[str, Any]
-) -> list[Clip]:
-    """None is a timeline that the overrides give whole. Every mistake is reported, not just the first."""
-    check_image: Callable[..., None] = cache(check_first_frame)
-    clips: dict[str, Clip] = {}
-    mistakes = []
+) -> dict[str, Shot]:
+    """By their videos' names. None is a timeline that the overrides give whole. Every mistake is reported."""
+    check_image, shots, mistakes = cache(check_first_frame), {}, []
+    places: dict[str, str | None] = {}
     for place, read in _readers(sources, overrides):
         try:
-            clip = read()
-            with errors_in(place) if place else nullcontext():
-                clip = replace(clip, timeline=clip.timeline.with_defaults(defaults))
-                check_image(require_complete(clip.timeline)[1], clip.timeline.size(defaults))
-                if strict:
-                    plan(clip.timeline, strict=True)
-                if (earlier := clips.setdefault(clip.name.casefold(), clip)) is not clip:
-                    raise InputError(f"its video, {clip.name}, is that of {earlier.place} too. Give each its own id")
+            name, timeline, meta = read()
+            shots[name] = Shot(timeline.with_defaults(defaults), place, meta).check(strict, check_image)
+            if (earlier := places.setdefault(name.casefold(), place)) is not place:
+                raise InputError(f"{place}: its video, {name}, is that of {earlier} too. Give each its own id")
         except InputError as error:
             mistakes.append(str(error))
     if len(mistakes) > 1:
@@ -63,12 +42,12 @@ def read_clips(
         mistakes = [f"{len(mistakes):,} timelines cannot be run:", *mistakes[:_MOST_MISTAKES_SHOWN], *more]
     if mistakes:
         raise InputError("\n".join(mistakes))
-    return list(clips.values())
+    return shots
 
 
 def _readers(
     sources: Sequence[Path | None], overrides: Mapping[str, Any]
-) -> Iterator[tuple[str | None, Callable[[], Clip]]]:
+) -> Iterator[tuple[str | None, Callable[[], _Read]]]:
     names = iter(timeline_names([source for source in sources if not (source and is_manifest(source))]))
     for source in sources:
         if source and is_manifest(source):
@@ -79,12 +58,12 @@ def _readers(
             yield str(source) if source else None, partial(_read_file, source, next(names), overrides)
 
 
-def _read_file(path: Path | None, name: str, overrides: Mapping[str, Any]) -> Clip:
-    return Clip(load_timeline(path or {"preset": "forward"}, **overrides), name, str(path) if path else None)
+def _read_file(path: Path | None, name: str, overrides: Mapping[str, Any]) -> _Read:
+    return name, load_timeline(path or {"preset": "forward"}, **overrides), None
 
 
-def _read_line(line: str, place: str, folder: Path, overrides: Mapping[str, Any]) -> Clip:
+def _read_line(line: str, place: str, folder: Path, overrides: Mapping[str, Any]) -> _Read:
     with errors_in(place):
         name, meta, fields = parse_line(line)
         timeline = load_timeline(fields, **overrides)
-    return Clip(timeline if overrides.get("first_frame") else beside(timeline, folder), name, place, meta)
+    return name, timeline if overrides.get("first_frame") else beside(timeline, folder), meta

@@ -12,6 +12,7 @@ from pathlib import Path
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from h3run import limits
+from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.schedule.timeline import ImageFile, Picture
 
@@ -79,6 +80,7 @@ def _opened(source: Path | Picture) -> Iterator[Image.Image]:
     too_large = f"{name} has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit"
     try:
         with (
+            errors_in(None, "first_frame"),
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
             Image.open(file, formats=_FORMATS) if file else nullcontext(_image(source)) as image,
         ):
@@ -86,13 +88,13 @@ def _opened(source: Path | Picture) -> Iterator[Image.Image]:
                 raise InputError(too_large)
             yield image
     except FileNotFoundError:
-        raise InputError(f"{name} does not exist") from None
+        raise InputError(f"{name} does not exist", "first_frame") from None
     except Image.DecompressionBombError:
-        raise InputError(too_large) from None
+        raise InputError(too_large, "first_frame") from None
     except Image.UnidentifiedImageError:
-        raise InputError(f"{name} is not an image in one of: {', '.join(_FORMATS)}") from None
+        raise InputError(f"{name} is not an image in one of: {', '.join(_FORMATS)}", "first_frame") from None
     except (OSError, SyntaxError) as error:
-        raise InputError(f"{name} cannot be read: {error}") from None
+        raise InputError(f"{name} cannot be read: {error}", "first_frame") from None
 
 
 def _image(picture: object) -> Image.Image:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from h3run import limits
+from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.schedule import grid
 from h3run.schedule.explain import describe_lost_input
@@ -13,7 +14,7 @@ from h3run.schedule.length import Length, counts_slots, end_seconds, length_afte
 from h3run.schedule.plan import Plan, Slot
 from h3run.schedule.pooling import Pooled, pool_max, pool_snap
 from h3run.schedule.presses import Press, close_rollover, presses_of
-from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_timeline
+from h3run.schedule.reading import TimelineSource, load_timeline, place_of
 from h3run.schedule.spans import Span, spans_of
 from h3run.schedule.timeline import Pooling, Timeline
 
@@ -24,10 +25,10 @@ def plan(timeline: TimelineSource, *, strict: bool = False, kept_frames: int = 0
     With `kept_frames`, the timeline's time 0 comes after so many frames of another video.
     """
     loaded = timeline if isinstance(timeline, Timeline) else load_timeline(timeline)
-    with errors_in_timeline(timeline):
+    with errors_in(place_of(timeline)):
         result = _plan(loaded, kept_frames)
         if strict:
-            _refuse_lost_input(result)
+            refuse_lost_input(result)
     return result
 
 
@@ -35,7 +36,8 @@ def checked_length(timeline: Timeline, kept_frames: int = 0) -> Length:
     """Refuses all that planning would, in a small part of its time."""
     length = length_after_a_cut(timeline) if kept_frames else length_of(timeline)
     if timeline.width and timeline.height:
-        length.check_size(timeline.width, timeline.height)
+        with errors_in(None, "width"):
+            length.check_size(timeline.width, timeline.height)
     if timeline.segments and timeline.unit == "slots":
         presses_of(timeline)  # the other units' lengths needed them
     if kept_frames + length.video_frames - length.lead_frames > limits.VIDEO_SECONDS * grid.FPS:
@@ -168,7 +170,7 @@ def _slots(states: Sequence[Pooled], length: Length, frame_keys: list[str] | Non
         yield slot(pass_index, index + 1, start, end, states[position + 1])
 
 
-def _refuse_lost_input(result: Plan) -> None:
+def refuse_lost_input(result: Plan) -> None:
     lossy = [slot for slot in result.slots if slot.lost_input]
     if lossy:
         first = lossy[0]

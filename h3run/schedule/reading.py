@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
     if "actions" in overrides:
         with errors_in("`actions`"):
             overrides |= read_action_text(overrides.pop("actions")).fields
-    with errors_in_timeline(source):
+    with errors_in(place_of(source)):
         if isinstance(source, Timeline):
             fields = source.model_dump(exclude_none=True, exclude_unset=True)
         else:
@@ -47,8 +46,9 @@ def beside(timeline: Timeline, folder: Path) -> Timeline:
     )
 
 
-def errors_in_timeline(source: TimelineSource) -> AbstractContextManager[None]:
-    return errors_in(source) if isinstance(source, str | PathLike) else nullcontext()
+def place_of(source: TimelineSource) -> str | None:
+    """For messages: its file, if it has one."""
+    return str(source) if isinstance(source, str | PathLike) else None
 
 
 def is_manifest(path: Path) -> bool:
@@ -66,3 +66,7 @@ def _read_fields(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError('a timeline is a JSON object, such as {"preset": "forward"}')
     return fields
+
+
+def errors_in_timeline(source: TimelineSource) -> Any:  # SHIM
+    return errors_in(place_of(source))

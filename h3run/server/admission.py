@@ -11,8 +11,8 @@ from h3run import limits
 from h3run.errors import InputError
 from h3run.files import json_sha256
 from h3run.routing.patch import load_patch
-from h3run.runner.job import Job, prepare
-from h3run.runner.take import cut_video, prepare_take
+from h3run.runner.shot import Shot
+from h3run.runner.take import take
 from h3run.schedule import grid
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.planner import checked_length
@@ -32,12 +32,12 @@ _USUAL = Defaults()
 def admit_shot(queue: Queue, model: ModelInfo, order: ShotOrder) -> Entry:
     timeline = load_timeline(_FORWARD if order.timeline is None else order.timeline, **order.overrides)
     if timeline.prompt is None:
-        raise InputError("prompt: is missing")
+        raise InputError("prompt: is missing", "prompt")
     if timeline.first_frame is None:
-        raise InputError("input_reference: is missing. Send the image to start from")
-    check_work(timeline.with_defaults(model.defaults))
-    job = prepare(timeline, model.defaults)
-    return _add(queue, model, job, None, lambda folder: folder.write_shot(job))
+        raise InputError("input_reference: is missing. Send the image to start from", "input_reference")
+    check_work(timeline := timeline.with_defaults(model.defaults))
+    shot = Shot(timeline).check()
+    return _add(queue, model, shot, None, lambda folder: folder.write_shot(shot))
 
 
 def admit_take(queue: Queue, model: ModelInfo, order: TakeOrder) -> Entry:
@@ -47,18 +47,18 @@ def admit_take(queue: Queue, model: ModelInfo, order: TakeOrder) -> Entry:
         check_length(load_timeline(timeline, **order.overrides))
     parent = queue.files(order.video)
     try:
-        job = prepare_take(
-            cut_video(parent.video, order.at), timeline, model.defaults, model.has_turbo, **order.overrides
-        )
+        shot = take(parent.video, order.at, timeline, model.defaults, model.has_turbo, **order.overrides)
     except InputError as error:
-        raise InputError(str(error).replace(str(parent.video), order.video)) from None
-    check_work(job.timeline, job.plan.kept_frames)
-    return _add(queue, model, job, order.video, lambda it: it.write_take(parent, order.at, timeline, order.overrides))
+        raise InputError(str(error).replace(str(parent.video), order.video), error.setting) from None
+    check_work(shot.timeline, shot.plan.kept_frames)
+    return _add(queue, model, shot, order.video, lambda it: it.write_take(parent, order.at, timeline, order.overrides))
 
 
 def check_length(timeline: Timeline) -> None:
     if (seconds := checked_length(timeline).video_frames / grid.FPS) > limits.JOB_SECONDS:
-        raise InputError(f"timeline: it lasts {seconds:.0f} s, and one job is limited to {limits.JOB_SECONDS} s")
+        raise InputError(
+            f"timeline: it lasts {seconds:.0f} s, and one job is limited to {limits.JOB_SECONDS} s", "timeline"
+        )
 
 
 def check_work(timeline: Timeline, kept_frames: int = 0) -> None:
@@ -70,38 +70,41 @@ def check_work(timeline: Timeline, kept_frames: int = 0) -> None:
     if (work := length.passes * steps * (0.6 * rows + 0.4 * rows**2)) > limits.JOB_WORK:
         raise InputError(
             f"timeline: this is as much work as {work:.0f} passes of 832×480 at 50 steps, and one job is limited to "
-            f"{limits.JOB_WORK}. Ask for fewer seconds, steps or pixels, and extend the video afterwards"
+            f"{limits.JOB_WORK}. Ask for fewer seconds, steps or pixels, and extend the video afterwards",
+            "timeline",
         )
 
 
-def _add(queue: Queue, model: ModelInfo, job: Job, parent: str | None, write: Callable[[JobFolder], None]) -> Entry:
-    if job.timeline.clauses and (configs := queue.worker_state.get("configs")):
-        tokens = _tokenizer(Path(configs)).branch(job.prompt, job.first_frame, job.plan.clauses, job.plan.pass_frames)
+def _add(queue: Queue, model: ModelInfo, shot: Shot, parent: str | None, write: Callable[[JobFolder], None]) -> Entry:
+    if shot.timeline.clauses and (configs := queue.worker_state.get("configs")):
+        tokens = _tokenizer(Path(configs)).branch(
+            shot.timeline.prompt, shot.first_frame, shot.plan.clauses, shot.plan.pass_frames
+        )
         tokens.layout.check_clauses(load_patch(model.patch).rules)
-    name, plan = f"video_{secrets.token_hex(12)}", job.plan
-    settings = job.timeline.model_dump(mode="json", include={"steps", "cfg_scale"})
+    name, plan = f"video_{secrets.token_hex(12)}", shot.plan
+    settings = shot.timeline.model_dump(mode="json", include={"steps", "cfg_scale"})
     facts = {
         "model": model.name,
-        "prompt": job.prompt,
+        "prompt": shot.timeline.prompt,
         "seconds": f"{round(plan.num_frames / grid.FPS, 3):g}",
-        "size": "{}x{}".format(*job.first_frame.size),
-        "seed": job.timeline.seed,
+        "size": "{}x{}".format(*shot.first_frame.size),
+        "seed": shot.timeline.seed,
         "frames": plan.num_frames,
         "kept_frames": plan.kept_frames,
         "passes": plan.passes,
         "remixed_from_video_id": parent,
         "family": json_sha256(
-            [parent, plan.num_frames, plan.clauses, job.prompt, settings, pixels_sha256(job.first_frame)]
+            [parent, plan.num_frames, plan.clauses, shot.timeline.prompt, settings, pixels_sha256(shot.first_frame)]
         )[:16],
-        "notes": job.remarks,
+        "notes": shot.remarks,
     }
     model_id = next(iter(queue.worker_state.get("model_ids", ())), None) or model.files_id()
-    require_space(queue.own_folder, job.disk_bytes)
+    require_space(queue.own_folder, shot.disk_bytes)
     folder = JobFolder(queue.folder(name))
     try:
         folder.path.mkdir()
         write(folder)
-        folder.lanes.write_text(lanes_of(plan, job.parent).model_dump_json(), encoding="utf-8")
+        folder.lanes.write_text(lanes_of(plan, shot.parent).model_dump_json(), encoding="utf-8")
         return queue.add(name, facts | settings, model_id)
     except BaseException:
         shutil.rmtree(folder.path, ignore_errors=True)

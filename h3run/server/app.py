@@ -2,7 +2,6 @@
 
 import errno
 import mimetypes
-import re
 import socket
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from starlette.types import ASGIApp
 
 from h3run.errors import InputError, is_disk_full
 from h3run.record.record import before_any_path
+from h3run.schedule.timeline import LEVELS
 from h3run.server.disk import own_folder_in
 from h3run.server.guard import Guard, error_response
 from h3run.server.model_info import ModelInfo
@@ -29,12 +29,10 @@ from h3run.server.supervisor import Supervisor
 from h3run.server.videos_api import models_api, videos_api
 
 _SECONDS_FOR_LAST_ANSWERS = 2
-_PARAMS = {
-    "input_reference": "input_reference|first_frame|the first frame",
-    "size": r"size|width|height|\d+×\d+",
-    "timeline": "timeline|segments|frames|slots|clauses|preset",
-    "seconds": "seconds|duration",
-    **{name: name for name in ("prompt", "seed", "steps", "cfg_scale", "video")},
+_PARAMS = {  # the request's field that gives each of a timeline's settings, where their names differ
+    **dict.fromkeys(("width", "height"), "size"),
+    **dict.fromkeys((*LEVELS, "unit", "num_frames"), "timeline"),
+    **{"first_frame": "input_reference", "duration": "seconds"},
 }
 
 
@@ -87,7 +85,7 @@ def create_app(queue: Queue, model: ModelInfo, takes_jobs: Callable[[], bool]) -
             return error_response(400, "; ".join(f"{it['loc'][-1]}: {it['msg']}" for it in error.errors()))
         if isinstance(error, InputError):
             message = str(error).replace(f"{queue.out}/", "")
-            param = next((name for name, start in _PARAMS.items() if re.match(rf"({start})\b", message)), None)
+            param = _PARAMS.get(error.setting or "", error.setting)
             return error_response(429 if isinstance(error, QueueFull) else 400, message, param)
         if isinstance(error, ClientDisconnect):
             return error_response(400, "the request was cut short")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from h3run.record.run_files import RunFiles
-from h3run.runner.job import Job, prepare
-from h3run.runner.take import cut_video, prepare_take
+from h3run.runner.shot import Shot, new_shot
+from h3run.runner.take import take
 from h3run.schedule.timeline import Defaults
 
 
@@ -49,10 +49,10 @@ class JobFolder:
     def finished_pass(self, index: int) -> Path:
         return self.path / f"pass-{index}.mp4"
 
-    def write_shot(self, job: Job) -> None:
-        timeline = job.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame"})
+    def write_shot(self, shot: Shot) -> None:
+        timeline = shot.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame"})
         self._asked.write_text(json.dumps({"timeline": timeline}), encoding="utf-8")
-        job.first_frame.save(self._image, compress_level=1)
+        shot.first_frame.save(self._image, compress_level=1)
 
     def write_take(self, parent: RunFiles, at: float | None, timeline: object, overrides: dict[str, Any]) -> None:
         """With its own copy of the parent, which may be deleted meanwhile."""
@@ -60,12 +60,11 @@ class JobFolder:
         shutil.copyfile(parent.video, self._parent.video)
         shutil.copyfile(parent.record, self._parent.record)
 
-    def read_job(self, defaults: Defaults, has_turbo: bool) -> Job:
+    def read_shot(self, defaults: Defaults, has_turbo: bool) -> Shot:
         asked = json.loads(self._asked.read_bytes())
         if "at" not in asked:
-            return prepare(asked["timeline"], defaults, first_frame=self._image)
-        cut = cut_video(self._parent.video, asked["at"])
-        return prepare_take(cut, asked["timeline"], defaults, has_turbo, **asked["overrides"])
+            return new_shot(asked["timeline"], defaults, first_frame=self._image)
+        return take(self._parent.video, asked["at"], asked["timeline"], defaults, has_turbo, **asked["overrides"])
 
     def drop_working_files(self) -> None:
         """Once the video and its record say it all."""

@@ -90,7 +90,9 @@ class ShotOrder(_Order):
     def overrides(self) -> dict[str, Any]:
         width, height = self.size or (self.width, self.height)
         if self.width not in (None, width) or self.height not in (None, height):
-            raise InputError(f"size: is {width}x{height}, but width or height says otherwise. Give one or the other")
+            raise InputError(
+                f"size: is {width}x{height}, but width or height says otherwise. Give one or the other", "size"
+            )
         return super().overrides | {"first_frame": self.input_reference, "width": width, "height": height}
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from h3run.caches import PASSES, TENSORS
-from h3run.errors import Cancelled, H3RunError, InputError, RunError
+from h3run.errors import Cancelled, H3RunError, InputError
 from h3run.media.video import Frames
-from h3run.progress import Progress, log, stop_if
+from h3run.outputs.destination import Saving
+from h3run.progress import Progress, Stage, log, stop_if
 from h3run.record.record import before_any_path
-from h3run.record.run_files import Saving
 from h3run.runner.failures import explain_failure
 from h3run.runner.runner import Runner
 from h3run.runner.store import StoredPass
@@ -72,31 +72,31 @@ def _make(queue: Queue, runner: Runner, name: str, passes: int, stopping: Event)
 
     def run() -> None:
         queue.worker_state, watcher = ready, _Watcher(queue, name, passes)
-        runner.run(job, video, Saving(), (), watcher.progress, watcher.cancel, watcher.on_sketch, watcher.on_pass)
+        destination = runner.destination(shot, video, Saving())
+        runner.make(shot, destination, (), watcher.progress, watcher.cancel, watcher.on_sketch, watcher.on_pass)
 
     def while_waiting() -> None:
         stop_if(stopping)
-        queue.worker_state = ready | {"needed_bytes": job.disk_bytes}
+        queue.worker_state = ready | {"needed_bytes": shot.disk_bytes}
         if not queue.report(name, {"stage": "waiting for disk space"}):
             queue.worker_state = ready
             raise Cancelled
 
     try:
-        job = folder.read_job(runner.card.defaults, runner.has_turbo)
-        TENSORS.root = folder.cache if job.timeline.clauses else None
-        outlasting_a_full_disk(run, queue.own_folder, job.disk_bytes, while_waiting)
+        shot = folder.read_shot(runner.card.defaults, runner.has_turbo)
+        TENSORS.root = folder.cache if shot.timeline.clauses else None
+        outlasting_a_full_disk(run, queue.own_folder, shot.disk_bytes, while_waiting)
     except Cancelled:
         stop_if(stopping)
         queue.finish(name, None)
     except Exception as error:
         stop_if(stopping)
-        message = explain_failure(error).replace("give the same command again", "send it again")
+        message = explain_failure(error)
         if queue.get(name):  # a job also fails when its files are deleted under it
             log.warning(f"{name} failed: {message}")
         code = "invalid_request" if isinstance(error, InputError) else "generation_failed"
         queue.finish(name, {"code": code, "message": before_any_path(message)})
-        if isinstance(error, H3RunError) and "CUDA error" in message:
-            raise RunError("after such an error a card does no more work for this process") from error
+        runner.model.hardware.synchronize()  # if the error ruined the card's context, this ends the worker
     else:
         queue.finish(name, None)
         folder.drop_working_files()
@@ -114,13 +114,13 @@ class _Watcher:
         self._pass_seconds: float | None = None
 
     def progress(self, stage: str, done: int, total: int) -> None:
-        if stage == "denoise":
+        if stage == Stage.DENOISE:
             self._denoised = done / total
             if done == 0:
                 self._denoising_since = time.monotonic()
             else:
                 self._pass_seconds = (time.monotonic() - self._denoising_since) / self._denoised / _DENOISING_SHARE
-        if stage != "passes":
+        if stage != Stage.PASSES:
             self._stage = stage
         self._report()
 

@@ -12,7 +12,7 @@ from h3run.model.hardware import Hardware
 from h3run.model.memory.pinning import PinnedInPlace
 from h3run.model.memory.placement import STAGING_BUFFERS
 from h3run.model.weights.tensors import Turns, assign, empty, held_bytes, holding
-from h3run.progress import Progress
+from h3run.progress import Progress, Stage
 
 ReadBlocks = Callable[[Sequence[int]], Iterator[dict[str, Tensor]]]
 Home = Literal["device", "RAM", "files"]
@@ -51,7 +51,7 @@ class BlockStack:
         moving = [index for index, home in enumerate(homes) if home != self._homes[index]]
         arriving = self._read(moving)
         for done, index in enumerate(moving):
-            progress("load blocks", done, len(moving))
+            progress(Stage.LOAD_BLOCKS, done, len(moving))
             assign(self._blocks[index], next(arriving))
             if homes[index] == "RAM":
                 self._parked[index] = self._park(self._blocks[index])
@@ -59,7 +59,7 @@ class BlockStack:
         if self._parked:
             self._stage()
         if moving:
-            progress("load blocks", len(moving), len(moving))
+            progress(Stage.LOAD_BLOCKS, len(moving), len(moving))
 
     def __iter__(self) -> Turns:
         # Lazy: each copy starts when its arrival is drawn.

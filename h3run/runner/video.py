@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from h3run.errors import InputError
 from h3run.files import scratch_folder
 from h3run.media.video import Frames, Sound
+from h3run.outputs.destination import Run, Saving
 from h3run.outputs.naming import DEFAULT_NAME, video_paths
 from h3run.outputs.workspace import Workspace
 from h3run.record.record import Record
-from h3run.record.run_files import RunFiles, Saving
-from h3run.runner.destination import Destination, Run
-from h3run.runner.job import Job
 from h3run.runner.joining import publish, write_video
+from h3run.runner.shot import Shot
 from h3run.runner.store import StoredPass
 from h3run.schedule.grid import FPS
 from h3run.schedule.keys import KEYS
@@ -24,7 +24,9 @@ from h3run.schedule.plan import Plan
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Footage:
+class Video:
+    """A whole one, or one pass's part of it. A whole one is read-only, since its record describes what is saved."""
+
     frames: Frames
     """uint8, [frames, height, width, 3], before any codec."""
     sound: Sound
@@ -32,42 +34,35 @@ class Footage:
     sample_rate: int
     actions: NDArray[np.bool_]
     """[frames, 9]: the keys that the model was told, in the order W A S D I J K L F."""
+    record: Record | None = None
+    _made_of: tuple[Shot, Sequence[StoredPass]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.record:
+            self.frames.flags.writeable = self.sound.flags.writeable = False
 
     def __repr__(self) -> str:
         frames, height, width, _ = self.frames.shape
-        return f"<{type(self).__name__} of {width}×{height}, {frames} frames ({frames / FPS:.2f} s)>"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Video(Footage):
-    """Its frames and sound are read-only, since what is saved is what its record describes."""
-
-    record: Record
-    _job: Job
-    _passes: Sequence[StoredPass]
-
-    def __post_init__(self) -> None:
-        self.frames.flags.writeable = self.sound.flags.writeable = False
+        return f"<Video of {width}×{height}, {frames} frames ({frames / FPS:.2f} s)>"
 
     def save(
         self, path: str | Path, *, overwrite: bool = False, save_latents: bool = False, embed_record: bool = False
     ) -> Run:
         """The same files as `generate` writes."""
-        files, saving = (
-            RunFiles(video_paths([DEFAULT_NAME], [], path)[0]),
-            Saving(overwrite, save_latents, embed_record),
-        )
-        destination = Destination(self._job, self.record.request, self.record.build, files, saving)
+        if self.record is None or self._made_of is None:
+            raise InputError("this is one pass's part of a video. Only a whole one, from `render`, can be saved")
+        (shot, passes), [path] = self._made_of, video_paths([DEFAULT_NAME], [], path)
+        destination = shot.destination(self.record, path, Saving(overwrite, save_latents, embed_record))
         if destination.check():
             return destination.keep()
-        record = self.record.model_copy(update={"request": destination.request})
-        with Workspace(files).claimed():
-            publish(self._job, record, self._passes, files, saving)
-        return Run("ok", files.video, files.record)
+        with Workspace(destination.files).claimed():
+            return publish(shot, passes, destination)
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
+        if self._made_of is None:
+            return None
         with scratch_folder() as scratch:
-            write_video(scratch / "video.mp4", self._job, self._passes)
+            write_video(scratch / "video.mp4", *self._made_of)
             content = base64.b64encode((scratch / "video.mp4").read_bytes()).decode()
         return f'<video controls playsinline src="data:video/mp4;base64,{content}"></video>'
 
