@@ -129,8 +129,17 @@ def _decoder_calls() -> Iterator[Call]:
             _fake(tiles, 1797, width, dtype=torch.float32),
             tuple(_fake(*it.shape, dtype=it.dtype) for it in tables),
         )
-        with patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False), torch.autocast("cuda"):
+        with (
+            patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+            patch.object(nn.functional, "scaled_dot_product_attention", _flash_attention),
+            torch.autocast("cuda"),
+        ):
             yield Call(compiling.decoder_block(compiling.COMPILED), block, inputs, f"{tiles} tiles")
+
+
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, **_: object) -> Tensor:
+    """What torch would choose on a card. With none, it falls back to the plain formula."""
+    return internals.flash_attention(query.half(), key.half(), value.half())[0]
 
 
 @cache

@@ -39,8 +39,8 @@ def decoder_block(form: str) -> RunBlock:
 def _compiled(function: RunBlock, dynamic: bool | None) -> RunBlock:
     _keep_graphs_with_the_weights()
     internals.allow_graphs(_MOST_GRAPHS)
-    # Choosing reduction kernels by timing them would let a replay round differently.
-    return torch.compile(function, dynamic=dynamic, options={"deterministic": True})
+    # Choosing reduction kernels or padding by timing them would let a replay round differently.
+    return torch.compile(function, dynamic=dynamic, options={"deterministic": True, "shape_padding": False})
 
 
 def _keep_graphs_with_the_weights() -> None:
