@@ -75,11 +75,16 @@ def read_text(path: Path, errors: str = "strict", most_bytes: int = limits.FILE_
     try:
         with path.open("rb") as file:
             content = file.read(most_bytes + 1)
-        if len(content) > most_bytes:
-            raise InputError(f"the file is larger than the limit of {most_bytes // 2**20} MiB")
-        return content.decode(json.detect_encoding(content), errors)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
+    if len(content) > most_bytes:
+        raise InputError(f"the file is larger than the limit of {most_bytes // 2**20} MiB")
+    return decoded(content, errors)
+
+
+def decoded(content: bytes, errors: str = "strict") -> str:
+    try:
+        return content.decode(json.detect_encoding(content), errors)
     except UnicodeDecodeError as error:
         raise InputError(f"byte {error.start} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
 

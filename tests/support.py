@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from h3run.runner.job import prepare
 from safetensors.torch import load_file
 
 from h3run.loader.folder import WEIGHTED
 from h3run.record.run_files import Saving
-from h3run.runner.job import prepare
 from h3run.runner.one_pass import make_pass
 from h3run.runner.take import cut_video
 

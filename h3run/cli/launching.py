@@ -44,7 +44,7 @@ def take_place(gpus: int | None) -> None:
             f"--gpus {gpus} cannot divide the {processes.count_on_node} processes of this node into groups"
         )
     os.environ[GROUP_SIZE] = str(gpus)
-    threading.Thread(target=_end_with_the_others, args=[os.getppid()], daemon=True).start()
+    end_with(os.getppid())
     if Processes.launched().is_follower:
         for number in (signal.SIGINT, signal.SIGTERM):  # it has no file to tidy
             signal.signal(number, signal.SIG_DFL)
@@ -74,6 +74,10 @@ def leave_broken_group(cause: str) -> NoReturn:
         else:
             say(f"error: {cause}")
     os._exit(_BROKEN)  # a tidier exit would wait for the others
+
+
+def end_with(parent: int) -> None:
+    threading.Thread(target=_end_with_the_others, args=[parent], daemon=True).start()
 
 
 def _end_with_the_others(launcher: int) -> None:

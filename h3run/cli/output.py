@@ -6,36 +6,10 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import cache
 from typing import Any, NoReturn
 
 import typer
-
-_SETTINGS = (
-    "actions",
-    "allow_different_weights",
-    "at",
-    "audio_shift",
-    "checkpoint",
-    "duration",
-    "embed_record",
-    "first_frame",
-    "device",
-    "fps",
-    "gpus",
-    "memory_cap",
-    "model",
-    "num_frames",
-    "out",
-    "overwrite",
-    "port",
-    "precision",
-    "profile",
-    "resident_blocks",
-    "timeline",
-    "unit",
-    "video_shift",
-)
-_FLAGS = {name: f"--{name.replace('_', '-')}" for name in _SETTINGS} | {"prompt": "--scene-prompt", "loras": "--lora"}
 
 
 class SayHandler(logging.Handler):
@@ -45,7 +19,15 @@ class SayHandler(logging.Handler):
 
 def in_flags(message: str) -> str:
     """Messages name settings, as `first_frame`. Here those are flags."""
-    return re.sub(r"`(\w+)`", lambda setting: _FLAGS.get(setting[1], setting[0]), message)
+    return re.sub(r"`(\w+)`", lambda setting: _flags().get(setting[1], setting[0]), message)
+
+
+@cache
+def _flags() -> dict[str, str]:
+    from h3run.cli import app
+
+    commands = typer.main.get_group(app).commands.values()
+    return {it.name: it.opts[0] for command in commands for it in command.params if it.name and it.opts[0][0] == "-"}
 
 
 def _inert(text: str) -> str:

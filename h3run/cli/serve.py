@@ -5,8 +5,6 @@ import logging
 import os
 import secrets
 import sys
-import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -14,11 +12,10 @@ from typing import Annotated
 import typer
 
 from h3run.cli import options
-from h3run.cli.launching import take_place
+from h3run.cli.launching import end_with, take_place
 from h3run.cli.output import SayHandler, say
 from h3run.cli.progress import ProgressLines
 from h3run.cli.stopping import STOPPING
-from h3run.parallel.processes import is_gone
 from h3run.progress import cancellable, log
 
 _WORKERS_NICENESS = 5  # so that the page answers on a machine with few cores
@@ -70,7 +67,7 @@ def serve(
 
 def work(out: Path, runner_options: str, server: int, gpus: options.Gpus = None) -> None:
     """The server's worker. Only the server starts it."""
-    threading.Thread(target=_end_with, args=[server], daemon=True).start()
+    end_with(server)
     log.handlers = [_BestEffortLog()]
     take_place(gpus)
     if hasattr(os, "nice"):
@@ -80,9 +77,3 @@ def work(out: Path, runner_options: str, server: int, gpus: options.Gpus = None)
 
     with worker_lock(queue := worker.PatientQueue(out)):
         worker.work(queue, json.loads(runner_options), cancellable(ProgressLines(), STOPPING), STOPPING)
-
-
-def _end_with(server: int) -> None:
-    while not is_gone(server):
-        time.sleep(0.1)
-    os._exit(1)

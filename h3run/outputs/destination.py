@@ -110,8 +110,6 @@ class Destination:
             return
         same_request = [it for it in workspace.attempts if not run_differences(it, self.asked)]
         differences = [build_differences(it.build, self.asked.build) for it in same_request]
-        if not workspace.attempts:
-            differences = [["an earlier release"]]
         if differences and all(differences):
             log.warning(
                 f"{self.files.video}: its finished passes ({passes}) are from another build "

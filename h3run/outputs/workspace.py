@@ -18,7 +18,6 @@ from h3run.record.record import Record
 from h3run.record.run_files import RunFiles, record_in
 
 _HASH = "[0-9a-f]" * 32
-_EARLIER_RELEASES_PASSES = "[0-9a-f]" * 16
 _MOST_BACKOFF_SECONDS = 0.05
 
 
@@ -41,8 +40,7 @@ class Workspace:
 
     @property
     def finished_passes(self) -> int:
-        patterns = f"passes/{_HASH}.safetensors", f"{_EARLIER_RELEASES_PASSES}/*.safetensors"
-        return sum(len(list(self._folder.glob(pattern))) for pattern in patterns)
+        return len(list(self.passes.glob(f"{_HASH}.safetensors")))
 
     @property
     def attempts(self) -> list[Record]:
@@ -135,8 +133,6 @@ class Workspace:
         leases.remove_abandoned(self.passes)
         with suppress(OSError):
             self.passes.rmdir()
-        for folder in self._folder.glob(_EARLIER_RELEASES_PASSES):
-            shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):  # what a killed run of an earlier release left
             (self._folder / "lock").unlink()
             shutil.rmtree(self._folder / "staged")

@@ -17,12 +17,10 @@ from h3run.errors import InputError
 from h3run.files import json_sha256
 from h3run.routing.layout import Layout
 from h3run.schedule import grid
-from h3run.schedule.plan import Plan, Slot
+from h3run.schedule.plan import LEFT_OUT_IF_NONE, Plan, Slot
 
 FORMAT = 2
 CHECKSUM = "record_sha256"
-
-_LEFT_OUT_IF_NONE = Field(exclude_if=lambda value: value is None)
 
 
 class Part(BaseModel):
@@ -73,22 +71,22 @@ class Request(Part):
     audio_shift: float | None = None
     patch: str
     patch_text: str
-    meta: Annotated[Any, _LEFT_OUT_IF_NONE] = None
+    meta: Annotated[Any, LEFT_OUT_IF_NONE] = None
 
 
 class StoredSlot(Part):
     slot: int
     pass_index: int = Field(alias="pass")
     frames: tuple[int, int]
-    raw: Annotated[list[str] | None, _LEFT_OUT_IF_NONE] = None
+    raw: Annotated[list[str] | None, LEFT_OUT_IF_NONE] = None
     pooled: str | None
     keys: str | None
     source: str
     clause: str
     losses: list[str]
-    shift_frames: Annotated[int | None, _LEFT_OUT_IF_NONE] = None
-    rollover_seconds: Annotated[float | None, _LEFT_OUT_IF_NONE] = None
-    dropped: Annotated[list[str] | None, _LEFT_OUT_IF_NONE] = None
+    shift_frames: Annotated[int | None, LEFT_OUT_IF_NONE] = None
+    rollover_seconds: Annotated[float | None, LEFT_OUT_IF_NONE] = None
+    dropped: Annotated[list[str] | None, LEFT_OUT_IF_NONE] = None
 
 
 class StoredPlan(Part):

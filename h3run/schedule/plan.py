@@ -1,8 +1,8 @@
 """The plan: what the model will be told, and what was lost on the way."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, ConfigDict, Field
 
 from h3run.schedule import grid
 from h3run.schedule.keys import format_keys, keys_by_clause
@@ -11,6 +11,7 @@ from h3run.schedule.timeline import Level, Pooling
 Source = Literal["input", "held", "gap"]
 Loss = Literal["conflict", "dropped", "duration", "ignored", "order", "rollover", "shift"]
 LOST_INPUT = ("conflict", "dropped", "order")
+LEFT_OUT_IF_NONE = Field(exclude_if=lambda value: value is None)
 
 
 class Slot(BaseModel):
@@ -21,7 +22,7 @@ class Slot(BaseModel):
     pass_index: int = Field(alias="pass")
     frames: tuple[int, int]
     """Counted in the whole video, end excluded."""
-    raw: list[str] | None = None
+    raw: Annotated[list[str] | None, LEFT_OUT_IF_NONE] = None
     """Each frame's keys, with gaps filled. Only when the input had frames or times."""
     pooled: str | None = None
     keys: str | None = None
@@ -29,9 +30,9 @@ class Slot(BaseModel):
     source: Source = "input"
     clause: str
     losses: list[Loss] = []
-    shift_frames: int | None = None
-    rollover_seconds: float | None = None
-    dropped: list[str] | None = None
+    shift_frames: Annotated[int | None, LEFT_OUT_IF_NONE] = None
+    rollover_seconds: Annotated[float | None, LEFT_OUT_IF_NONE] = None
+    dropped: Annotated[list[str] | None, LEFT_OUT_IF_NONE] = None
     """States of one hand that found no slot here. "" is a pause."""
 
     @property
@@ -43,14 +44,6 @@ class Slot(BaseModel):
     def lost_input(self) -> list[Loss]:
         """The losses that give the model a state that was not asked for, or keep one from it."""
         return [loss for loss in self.losses if loss in LOST_INPUT]
-
-    @model_serializer(mode="wrap")
-    def _without_absent_details(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialize(self)
-        for detail in ("raw", "shift_frames", "rollover_seconds", "dropped"):
-            if fields.get(detail) is None:
-                fields.pop(detail, None)
-        return fields
 
 
 class Plan(BaseModel):

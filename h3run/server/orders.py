@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PlainValidator
 
 from h3run import limits
-from h3run.documents import Document, errors_in, lower_names, parse_json
+from h3run.documents import Document, decoded, errors_in, lower_names, parse_json
 from h3run.errors import InputError
 from h3run.schedule.timeline import DATA_URL, ImageFile, Prompt, Seed, Side, Steps, Time
 
@@ -17,10 +17,7 @@ _TOO_LARGE = f"the timeline is larger than the limit of {limits.TIMELINE_BYTES /
 
 def parsed(content: str | bytes) -> Any:
     """JSON. An image may make it large, but millions of values would take seconds to read."""
-    try:
-        text = content if isinstance(content, str) else content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise InputError("this is not UTF-8 text") from None
+    text = content if isinstance(content, str) else decoded(content)
     if text.count(",") > limits.TIMELINE_BYTES // 2:
         raise InputError(_TOO_LARGE)
     return parse_json(text)

@@ -1,7 +1,6 @@
 """The jobs, in SQLite, which the server and its worker share. What is accepted here survives a kill."""
 
 import errno
-import json
 import os
 import shutil
 import sqlite3
@@ -10,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from json import dumps, loads
 from pathlib import Path
 from typing import Any, Literal
 
@@ -121,7 +121,7 @@ class Queue:
         added = self._run(
             "INSERT INTO jobs (id, status, created_at, facts, model_id) SELECT ?, 'queued', ?, ?, ? "
             f"WHERE (SELECT count(*) FROM jobs WHERE {_WAITING}) < ? RETURNING created_at",
-            *(job, int(time.time()), json.dumps(facts), model_id, limits.WAITING_JOBS),
+            *(job, int(time.time()), dumps(facts), model_id, limits.WAITING_JOBS),
         )
         if not added:
             raise _full()
@@ -189,7 +189,7 @@ class Queue:
     def report(self, job: str, state: dict[str, Any]) -> bool:
         """False once it is no longer wanted."""
         change = "UPDATE jobs SET state = ? WHERE id = ? AND status = 'in_progress' RETURNING 1"
-        return bool(self._run(change, json.dumps(state), job, is_durable=False))
+        return bool(self._run(change, dumps(state), job, is_durable=False))
 
     def claim_pass(self, job: str, name: str) -> None:
         """Keep a pass in the cache for as long as this job is."""
@@ -202,7 +202,7 @@ class Queue:
         finished = self._run(
             "UPDATE jobs SET status = ?, error = ?, completed_at = ?, is_held = 0 "
             "WHERE id = ? AND status = 'in_progress' RETURNING 1",
-            *("failed" if error else "completed", error and json.dumps(error), int(time.time()), job),
+            *("failed" if error else "completed", error and dumps(error), int(time.time()), job),
         )
         if not finished:
             self._remove_files(job)
@@ -216,7 +216,7 @@ class Queue:
             f"completed_at = iif({ending}, ?3, NULL), "
             f"status = CASE WHEN {ending} THEN 'failed' WHEN status = 'in_progress' THEN 'queued' ELSE status END "
             "WHERE is_held RETURNING id, status",
-            *(has_died, json.dumps(_DIED), int(time.time())),
+            *(has_died, dumps(_DIED), int(time.time())),
         ):
             if status == "deleted":
                 self._remove_files(job)
@@ -234,11 +234,11 @@ class Queue:
 
     @property
     def worker_state(self) -> dict[str, Any]:
-        return next((json.loads(state) for (state,) in self._run("SELECT state FROM worker")), {})
+        return next((loads(state) for (state,) in self._run("SELECT state FROM worker")), {})
 
     @worker_state.setter
     def worker_state(self, state: dict[str, Any]) -> None:
-        self._run("INSERT OR REPLACE INTO worker (rowid, state) VALUES (1, ?)", json.dumps(state), is_durable=False)
+        self._run("INSERT OR REPLACE INTO worker (rowid, state) VALUES (1, ?)", dumps(state), is_durable=False)
 
     def _remove_files(self, job: str) -> None:
         files = self.files(job)
@@ -257,16 +257,7 @@ class Queue:
 
     def _entries(self, condition: str, *values: object) -> list[Entry]:
         return [
-            Entry(
-                job,
-                status,
-                created,
-                completed,
-                json.loads(facts),
-                json.loads(state),
-                json.loads(error or "null"),
-                ahead,
-            )
+            Entry(job, status, created, completed, loads(facts), loads(state), loads(error or "null"), ahead)
             for job, status, created, completed, facts, state, error, ahead in self._run(_ENTRIES + condition, *values)
         ]
 
