@@ -144,8 +144,8 @@ def uneven(folder):
             distributed(make_pass, Model(it), request=request_for(runner, timeline)) for it in (split, alone)
         )
         found[f"{heads} heads, {profile}"] = {
-            "rows": ours.notes.probed[0].rows,
-            "kernels": ours.notes.probed[0].kernels,
+            "rows": ours.made.probed[0].rows,
+            "kernels": ours.made.probed[0].kernels,
             "latents": max(
                 relative_error(getattr(ours, it), getattr(theirs, it)) for it in ("video_latents", "audio_latents")
             ),

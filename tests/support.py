@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from h3run.runner.job import prepare
 from safetensors.torch import load_file
 
 from h3run.loader.folder import WEIGHTED
-from h3run.record.run_files import Saving
+from h3run.outputs.destination import Saving
 from h3run.runner.one_pass import make_pass
-from h3run.runner.take import cut_video
+from h3run.runner.request import request_of
+from h3run.runner.shot import new_shot
+from h3run.runner.take import take
+from h3run.schedule.timeline import Defaults
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -93,20 +95,25 @@ def tiny_parts():
 
 
 def request_for(runner, timeline):
-    return runner.first_request(prepare(timeline, runner.card.defaults))
+    return request_of(runner.model, new_shot(timeline, runner.card.defaults))
 
 
 def check_without_running(runner, timeline, path):
-    runner.check(prepare(timeline, runner.card.defaults), path, Saving())
+    runner.destination(new_shot(timeline, runner.card.defaults), path, Saving())
 
 
 def last_kept_frame(video, seconds):
-    return cut_video(video, seconds).last_frame.pixels()
+    return take(video, seconds, {"preset": "still"}, Defaults(), False).timeline.first_frame
 
 
 def one_pass(runner, timeline, **options):
     """A timeline's first pass. No file is written, so a test that uses this needs no av."""
     return make_pass(runner.model, request_for(runner, timeline), **options)
+
+
+def what_was_made(finished):
+    """Of a pass, without where its weights lay and how long it took."""
+    return finished.made.model_dump(include={"seed", "prompt", "latents_sha256", "evaluations", "kernels"})
 
 
 def fail_on_call(monkeypatch, owner, name, call, error):

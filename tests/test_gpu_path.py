@@ -23,6 +23,7 @@ from support import (
     request_for,
     run_process,
     small,
+    what_was_made,
 )
 from test_layouts import BLOCK_LAYERS, comfyui
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -41,7 +42,6 @@ from h3run.routing import kernels
 from h3run.routing.attention import Routes
 from h3run.routing.layout import Layout
 from h3run.routing.patch import load_patch
-from h3run.runner.request import tokenize
 
 
 def compiles(test):
@@ -132,7 +132,7 @@ def test_torchs_own_checks_for_cuda_take_the_8_bit_matmuls_operands():
 @pytest.mark.gpu
 @pytest.mark.skipif(not kernels.has_sage(), reason="needs SageAttention 2")
 def test_the_installed_sage_attention_passes_its_check_and_the_probe():
-    assert one_pass(h3run.Runner("mini", "cuda", profile="int8"), small()).notes.probed[0].kernels == ["sage"]
+    assert one_pass(h3run.Runner("mini", "cuda", profile="int8"), small()).made.probed[0].kernels == ["sage"]
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ def test_fp8_attention_inside_compiled_blocks_does_not_compile_again(fa3_stand_i
     one_pass(compiled, small())
     with torch.compiler.set_stance("fail_on_recompile"):
         made = one_pass(compiled, small(slots=["W+A+J+F", "S", ""] * 4, prompt="A longer prompt."))
-    assert made.notes.probed[0].kernels == ["fa3-fp8"] and not compiled.model.kernels.given_up
+    assert made.made.probed[0].kernels == ["fa3-fp8"] and not compiled.model.kernels.given_up
 
 
 def test_fp8_attention_is_scaled_so_that_large_values_survive(fa3_stand_in):
@@ -203,7 +203,7 @@ def test_int8_weights_compile_and_keep_their_lora(tmp_path, runner, device, prof
     assert not compiled.model.kernels.given_up and relative_error(ours.video_latents, right) < min(
         0.04, without_lora / 2
     )
-    assert ours.notes.made.kernels["8-bit product"] == ("int8" if profile == "int8" else "off")
+    assert ours.made.kernels["8-bit product"] == ("int8" if profile == "int8" else "off")
 
 
 def test_a_gpus_8_bit_matmul_gets_its_operands_as_cuda_needs_them(monkeypatch):
@@ -235,14 +235,14 @@ def test_compiled_blocks_serve_every_timeline_without_compiling_again(runner, de
     assert any(cache_folder().glob("compiled-*/fxgraph/*"))
     with torch.compiler.set_stance("fail_on_recompile"):
         ours = one_pass(compiled, b)
-        assert one_pass(compiled, a).notes.made == first.notes.made
+        assert what_was_made(one_pass(compiled, a)) == what_was_made(first)
     assert not compiled.model.kernels.given_up
     assert relative_error(ours.video_latents, one_pass(runner, b).video_latents) < (1e-5 if device == "cpu" else 4e-2)
 
     # A share of a split step has one graph of its own, again for every timeline.
     for stance, timeline in (("default", a), ("fail_on_recompile", b)):
         with torch.compiler.set_stance(stance), compiled.model.hardware.running():
-            model, layout = compiled.model, tokenize(compiled.model, request_for(compiled, timeline))[0].layout
+            model, layout = compiled.model, request_for(compiled, timeline).branches[0].layout
             checks.check_blocks(
                 model.kernels, replace(model.hardware, group=Group(1, 2)), layout, model.rules, model.transformer
             )
@@ -266,18 +266,18 @@ def test_streamed_blocks_give_the_same_bits_as_resident_ones(profile, device, mo
 
     def made(resident):
         streaming = h3run.Runner("mini", device, profile=profile, resident_blocks=resident)
-        return one_pass(streaming, small(cfg_scale=2)).notes
+        return one_pass(streaming, small(cfg_scale=2))
 
     resident = made(6)
     for count in (0, 1, 5):
         streamed = made(count)
-        assert streamed.made == resident.made
-        assert streamed.placement == f"{count} of 6 blocks resident, {6 - count} streamed"
+        assert what_was_made(streamed) == what_was_made(resident)
+        assert streamed.made.placement == f"{count} of 6 blocks resident, {6 - count} streamed"
 
     monkeypatch.setattr(
         placement, "_fastest_first", lambda all_in, _: [replace(all_in, from_ram=(1, 2), from_files=(0, 4))]
     )
-    assert made(None).made == resident.made
+    assert what_was_made(made(None)) == what_was_made(resident)
 
 
 @pytest.mark.parametrize("device", FP8_DEVICES)
@@ -287,7 +287,7 @@ def test_the_profiles_are_near_exact_and_named(device):
     }
     fp8, fast = (relative_error(made[name].video_latents, made["exact"].video_latents) for name in ("fp8", "fast"))
     assert 1e-3 < fp8 < 0.06 and fp8 < fast < 0.5
-    described = [(it.notes.made.evaluations, it.notes.made.kernels["8-bit product"]) for it in made.values()]
+    described = [(it.made.evaluations, it.made.kernels["8-bit product"]) for it in made.values()]
     assert described == [(50, "off"), (50, "fp8"), (23, "fp8")]
 
 

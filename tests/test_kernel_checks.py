@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import ON_TINY, TINY, one_pass, relative_error, small, write_json
+from support import ON_TINY, TINY, one_pass, relative_error, small, what_was_made, write_json
 from test_gpu_path import as_on_a_gpu
 
 import h3run
@@ -34,7 +34,7 @@ def wrong_on_views(q, k, v):
 
 def latents_and_kernels(runner, timeline=None):
     made = one_pass(runner, timeline or small())
-    return made.video_latents, made.notes.made.kernels
+    return made.video_latents, made.made.kernels
 
 
 @pytest.mark.parametrize("faulty", [raises, wrong_scale, wrong_base, wrong_on_views])
@@ -96,16 +96,16 @@ def test_8_bit_attention_that_loses_a_mean_on_long_sequences_gives_way_on_those(
 
     monkeypatch.setitem(kernels.KERNELS, "cpu-fp8", lossy)
     runner = h3run.Runner(TINY, "cpu", profile="fp8")
-    assert one_pass(runner, small()).notes.probed[0].kernels == ["cpu-fp8"]
-    long = one_pass(runner, small(preset="back", steps=1)).notes
-    assert long.probed[0].kernels == ["cpu"] and long.made.kernels["8-bit attention"] == "off"
+    assert one_pass(runner, small()).made.probed[0].kernels == ["cpu-fp8"]
+    long = one_pass(runner, small(preset="back", steps=1)).made
+    assert long.probed[0].kernels == ["cpu"] and long.kernels["8-bit attention"] == "off"
 
 
 @pytest.mark.parametrize("faulty", [raises, lambda block, *inputs: block(*inputs).flip(-1)])
 def test_faulty_compiled_blocks_give_way(runner, monkeypatch, faulty):
     monkeypatch.setattr(compiling, "_compiled", lambda *_, **__: faulty)
     made, right = one_pass(as_on_a_gpu(h3run.Runner(TINY, "cpu")), small()), one_pass(runner, small())
-    assert made.notes.made == right.notes.made and (made.frames == right.frames).all()
+    assert what_was_made(made) == what_was_made(right) and (made.frames == right.frames).all()
 
 
 def test_the_command_says_why_fa3_cannot_be_imported_and_the_record_names_what_ran(cli, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from support import (
     request_for,
     small,
     tiny_parts,
+    what_was_made,
     write_json,
 )
 
@@ -157,12 +158,12 @@ def test_the_tables_cache_sees_a_lora_on_adaln_and_its_strength(tmp_path):
         {name: it for name, it in on_every_layer(0).items() if "adaln" in name}, tmp_path / "a.safetensors", "peft"
     )
     made = [one_pass(h3run.Runner(TINY, "cpu", loras=loras), small()) for loras in ([], [path], [(path, 0.5)])]
-    assert len({it.notes.made.latents_sha256 for it in made}) == 3
+    assert len({it.made.latents_sha256 for it in made}) == 3
 
 
 def test_a_pass_that_is_cancelled_in_any_stage_leaves_nothing_for_the_next(tmp_path, monkeypatch):
     loras = [saved(on_every_layer(0), tmp_path / "a.safetensors", "peft")]
-    right = one_pass(h3run.Runner(TINY, "cpu", loras=loras), small()).notes.made
+    right = what_was_made(one_pass(h3run.Runner(TINY, "cpu", loras=loras), small()))
     monkeypatch.setenv("H3RUN_CACHE", str(tmp_path / "empty"))
     runner = h3run.Runner(TINY, "cpu", loras=loras, resident_blocks=1)
     stages, tracebacks = (
@@ -178,7 +179,7 @@ def test_a_pass_that_is_cancelled_in_any_stage_leaves_nothing_for_the_next(tmp_p
         with pytest.raises(h3run.Cancelled) as cancelled:
             one_pass(runner, small(), progress=cancelling)
         tracebacks.append(cancelled)  # as a notebook keeps them
-    assert one_pass(runner, small()).notes.made == right
+    assert what_was_made(one_pass(runner, small())) == right
 
 
 def test_loras_and_shifts_are_recorded_replayed_and_tell_videos_apart(cli, tmp_path):

@@ -21,6 +21,7 @@ from support import (
     one_pass,
     request_for,
     small,
+    what_was_made,
     write_json,
 )
 from test_layouts import comfyui
@@ -33,7 +34,6 @@ from h3run.model.memory.placement import GIB, Demand, Memory, Placement
 from h3run.model.memory.streaming import BlockStack
 from h3run.model.weights import shards
 from h3run.runner import one_pass as passes
-from h3run.runner.request import tokenize
 
 SMALL, LARGE, HUGE = small(steps=1), small(steps=1, width=128, height=128), small(preset="back", width=640, height=640)
 ALL_RESIDENT = "6 of 6 blocks resident"
@@ -43,7 +43,7 @@ ALL_RESIDENT = "6 of 6 blocks resident"
 def tight(monkeypatch):
     """A runner on a card that holds all of mini for a small job, part of it for a large one, and no huge one."""
     runner = h3run.Runner("mini", "cpu")
-    model, rows = runner.model, tokenize(runner.model, request_for(runner, LARGE))[0].layout.rows
+    model, rows = runner.model, request_for(runner, LARGE).branches[0].layout.rows
     footprint = model.footprints[None] = replace(model.footprints[None], least_working=0, text_layer=GIB)
     spare = Placement(footprint, Demand(rows, 1), Memory(0, 0)).spare(Demand(rows, 1)).gpu
     card = -spare - max(footprint.blocks) // 2
@@ -88,12 +88,12 @@ def test_a_refused_job_leaves_the_model_loaded(tight, tmp_path):
 
 def test_a_host_with_too_little_ram_for_the_blocks_reads_them_from_their_files(runner, monkeypatch):
     short = h3run.Runner(TINY, "cpu")
-    demand = Demand(tokenize(short.model, request_for(short, small()))[0].layout.rows, 2)
+    demand = Demand(request_for(short, small()).branches[0].layout.rows, 2)
     least = Placement(short.model.footprints[None], demand, Memory(None, 0), (), (0, 1, 2), True)
     monkeypatch.setattr(Hardware, "free_memory", lambda _: Memory(None, -least.spare(demand).ram))
     made, right = one_pass(short, small()), one_pass(runner, small())
-    assert made.notes.placement == "0 of 3 blocks resident, 3 streamed from their files, and the decoder from its files"
-    assert made.notes.made == right.notes.made and (made.frames == right.frames).all()
+    assert made.made.placement == "0 of 3 blocks resident, 3 streamed from their files, and the decoder from its files"
+    assert what_was_made(made) == what_was_made(right) and (made.frames == right.frames).all()
     assert short.model.transformer.blocks.device_bytes == 0
 
 
@@ -139,7 +139,7 @@ def test_kept_text_layers_are_not_read_again_and_change_no_bit(tmp_path, monkeyp
         runner = h3run.Runner(folder, "cpu")
         one_pass(runner, small())
         bytes_read.clear()
-        made.add(one_pass(runner, small(prompt="Another prompt.")).notes.made.latents_sha256)
+        made.add(one_pass(runner, small(prompt="Another prompt.")).made.latents_sha256)
         read[layers], model = bytes_read.total(), runner.model
         assert (
             0.95 * (estimate := model.placement.text_encoder_bytes)
@@ -151,7 +151,7 @@ def test_kept_text_layers_are_not_read_again_and_change_no_bit(tmp_path, monkeyp
 
 def test_text_layers_give_way_to_a_larger_pass_and_come_back(monkeypatch):
     runner = h3run.Runner(TINY, "cpu")
-    model, rows = runner.model, tokenize(runner.model, request_for(runner, SMALL))[0].layout.rows
+    model, rows = runner.model, request_for(runner, SMALL).branches[0].layout.rows
     footprint = model.footprints[None] = replace(model.footprints[None], least_working=0)
     demand = Demand(rows + 3, 1)  # the prompts differ a little
     card = -Placement(footprint, demand, Memory(0, 0), text_layers=50).spare(demand).gpu
@@ -188,7 +188,7 @@ def test_out_of_gpu_memory_twice_is_a_failure(tmp_path, monkeypatch):
 
 def test_unloading_frees_every_weight_and_the_next_video_is_the_same():
     runner = h3run.Runner(TINY, "cpu", resident_blocks=1)
-    before, model = one_pass(runner, small()).notes.made, runner.model
+    before, model = what_was_made(one_pass(runner, small())), runner.model
     modules = model.transformer.module, model.vaes.video, model.vaes.audio
     weights = [weakref.ref(weight) for module in modules for weight in module.parameters()]
     del modules
@@ -196,7 +196,7 @@ def test_unloading_frees_every_weight_and_the_next_video_is_the_same():
     gc.collect()
     assert weights and not any(weight() is not None for weight in weights)
     assert model.transformer.device_bytes == model.transformer.blocks.ram_bytes == model.vaes.device_bytes == 0
-    assert one_pass(runner, small()).notes.made == before
+    assert what_was_made(one_pass(runner, small())) == before
 
 
 @pytest.mark.usefixtures("no_measuring")
@@ -233,7 +233,7 @@ def test_threads_get_the_results_of_one(runner, tmp_path, share):
 
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(made, range(4)))
-    assert together == [[one_pass(runner, small(seed=seed, steps=6)).notes.made.latents_sha256] for seed in range(4)]
+    assert together == [[one_pass(runner, small(seed=seed, steps=6)).made.latents_sha256] for seed in range(4)]
 
 
 V1 = f"hierarchical_memory_limit {8 * GIB}\ntotal_rss {GIB}\ntotal_shmem {GIB}\ntotal_cache {5 * GIB}\n"

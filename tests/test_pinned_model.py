@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 from fake_hub import PIN, FakeHub, sha256
 from huggingface_hub import constants
-from support import TINY, one_pass, small, tiny_parts, write_json
+from support import TINY, one_pass, small, tiny_parts, what_was_made, write_json
 
 import h3run
 from benchmarks import layouts
@@ -299,7 +299,7 @@ def test_a_compact_file_that_the_hub_has_replaced_is_not_fetched(hub, compact, c
 
 def test_turbo_takes_8_steps_and_its_pinned_alpha(hub, compact, tmp_path):
     turbo, by_file = (h3run.Runner(TINY, "cpu", loras=[it]) for it in ("turbo", (TINY / "lora.safetensors", 2 / 8)))
-    assert one_pass(turbo, small(steps=None)).notes.made == one_pass(by_file, small(steps=8)).notes.made
+    assert what_was_made(one_pass(turbo, small(steps=None))) == what_was_made(one_pass(by_file, small(steps=8)))
 
 
 @pytest.mark.usefixtures("no_measuring")

@@ -18,7 +18,6 @@ from h3run.model.vaes import encode_first_frame
 from h3run.progress import silent
 from h3run.runner.noise import initial_noise
 from h3run.runner.one_pass import load_for
-from h3run.runner.request import tokenize
 from h3run.runner.sampling import sigmas_of, velocity_of
 
 TOLERANCE = 3e-4
@@ -71,7 +70,7 @@ def test_each_stage(name):
     runner = h3run.Runner(TINY, "cpu", checkpoint=checkpoint(name))
     model, request = runner.model, request_for(runner, CASES / f"{name}.json")
     load_for(model, request, [], silent)
-    tokens = tokenize(model, request)[:1]
+    tokens = request.branches[:1]
     layout, vaes = tokens[0].layout, model.vaes
 
     noise = initial_noise(request.seed, layout, model.config, torch.device("cpu"))

@@ -18,7 +18,7 @@ from h3run.runner.store import PassStore
 def stored(runner, tmp_path):
     request, made = request_for(runner, small()), one_pass(runner, small())
     PassStore(tmp_path, runner.build, reuse=True).add(request, made, b"a video")
-    return request, made.notes.made.kernels
+    return request, made.made.kernels
 
 
 def test_every_part_of_the_request_and_every_kernel_is_in_the_key(runner, tmp_path, stored):
