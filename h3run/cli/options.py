@@ -25,6 +25,13 @@ _TIMELINE, _MODEL, _OUTPUT = "Override the timeline", "Model", "Output"
 
 FirstFrame = Annotated[Path | None, _flag("--first-frame", _TIMELINE, "The image to start from.", "IMAGE")]
 Prompt = Annotated[str | None, _flag("--scene-prompt", _TIMELINE, "The scene, in words.")]
+PromptAt = Annotated[
+    list[str] | None, _flag("--prompt-at", _TIMELINE, 'Another prompt from a time on: "8: It rains."', "TIME:TEXT")
+]
+EventAt = Annotated[
+    list[str] | None,
+    _flag("--event-at", _TIMELINE, 'Add to the prompt for one pass: "12: A door slams."', "TIME:TEXT"),
+]
 Preset = Annotated[str | None, _flag("--action-preset", _TIMELINE, "Replace the actions: see `h3run presets`.", "NAME")]
 Actions = Annotated[
     str | None,
@@ -79,6 +86,9 @@ EmbedRecord = Annotated[
 ]
 Overlay = Annotated[bool, _flag("--overlay", _OUTPUT, "Also write NAME.overlay.mp4, with the keys drawn on.")]
 NoReuse = Annotated[bool, _flag("--no-reuse", _OUTPUT, "Make every pass afresh, and leave the cache of passes alone.")]
+AllowDifferentWeights = Annotated[
+    bool, _flag("--allow-different-weights", _MODEL, "Run even if the model or a LoRA is not the recorded one.")
+]
 Json = Annotated[bool, _flag("--json", None, "Print the result as JSON.")]
 Strict = Annotated[bool, _flag("--strict", None, "Refuse a timeline whose keys are cancelled, merged or dropped.")]
 
@@ -120,6 +130,8 @@ class ShotFlags:
     """The timeline's fields besides its actions, its image and its seed."""
 
     prompt: Prompt = None
+    prompt_at: PromptAt = None
+    event_at: EventAt = None
     num_frames: NumFrames = None
     steps: Steps = None
     cfg_scale: CfgScale = None

@@ -1,5 +1,6 @@
 """h3run plan"""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -33,15 +34,18 @@ def plan(
     actions: options.Actions = None,
     num_frames: options.NumFrames = None,
     duration: options.Duration = None,
+    prompt: options.Prompt = None,
+    prompt_at: options.PromptAt = None,
+    event_at: options.EventAt = None,
     first_frame: options.FirstFrame = None,
     model: options.Model = None,
     patch: options.Patch = None,
 ) -> None:
     """Show what the model will be told, and what is lost on the way. Needs no weights."""
     source, patch = timeline or {"preset": "forward"}, patch or DEFAULT_PATCH
-    loaded = load_timeline(
-        source, preset=preset, actions=actions, num_frames=num_frames, duration=duration, first_frame=first_frame
-    )
+    keys = {"preset": preset, "actions": actions, "num_frames": num_frames, "duration": duration}
+    scene = {"prompt": prompt, "prompt_at": prompt_at, "event_at": event_at, "first_frame": first_frame}
+    loaded = load_timeline(source, **keys, **scene)
     defaults = read_card(model).defaults
     with errors_in(timeline):
         planned = planner.plan(loaded.with_defaults(defaults), strict=strict)
@@ -58,7 +62,15 @@ def plan(
         show_json(planned.model_dump(mode="json") | ({} if route_rows is None else {"routes": route_rows}))
         return
     losses = explain.describe_losses(planned, every_slot) or ["Nothing was lost."]
-    show(_headline(planned), "", *_slot_table(planned, every_slot), "", *losses, *notes)
+    show(
+        _headline(planned),
+        "",
+        *_pass_table(planned, every_slot),
+        *_slot_table(planned, every_slot),
+        "",
+        *losses,
+        *notes,
+    )
     if route_rows is not None:
         show("", *_route_table(route_rows, patch))
 
@@ -67,7 +79,20 @@ def _headline(planned: Plan) -> str:
     pooling = f", pooled by {planned.pooling}" if planned.pooling else ""
     passes = f"{planned.passes} passes" if planned.passes > 1 else "one pass"
     length = f"{planned.num_frames} frames ({planned.num_frames / grid.FPS:.2f} s)"
-    return f"{length} in {passes} of {planned.slots_in_pass} slots, from {planned.level}{pooling}"
+    slots = grid.either(sorted({grid.slot_count(it.pass_frames) for it in planned.chain}))
+    return f"{length} in {passes} of {slots} slots, from {planned.level}{pooling}"
+
+
+def _pass_table(planned: Plan, every_pass: bool) -> list[str]:
+    if planned.passes == 1 and planned.chain[0].prompt is None:
+        return []
+    rows: list[Sequence[object]] = [("pass", "seconds", "frames", "prompt")]
+    for index, it in enumerate(planned.chain if every_pass else planned.chain[:_MOST_FOLDED_ROWS]):
+        (first, end), is_the_same = it.frames, index and it.prompt == planned.chain[index - 1].prompt
+        prompt = "(none)" if it.prompt is None else "(the same)" if is_the_same else it.prompt
+        rows.append((index, f"{first / grid.FPS:.2f}–{end / grid.FPS:.2f}", f"[{first}, {end})", prompt))
+    unshown = planned.passes - len(rows) + 1
+    return [*table(rows), *([f"… and {unshown} more passes: --slots lists everything."] if unshown else []), ""]
 
 
 def _image_notes(timeline: Timeline, defaults: Defaults) -> list[str]:

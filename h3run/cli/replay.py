@@ -15,9 +15,7 @@ from h3run.cli.runs import run_as_json
 def replay(
     video: Annotated[Path, typer.Argument(help="A video that h3run made.")],
     out: Annotated[Path | None, typer.Option(help="An .mp4 path, or a folder. Default: NAME-replay.mp4.")] = None,
-    allow_different_weights: Annotated[
-        bool, typer.Option("--allow-different-weights", help="Run even if the model or LoRA is not the recorded one.")
-    ] = False,
+    allow_different_weights: options.AllowDifferentWeights = False,
     first_frame: Annotated[
         Path | None, typer.Option(help="The original image, if NAME.first-frame.png is gone.", metavar="IMAGE")
     ] = None,

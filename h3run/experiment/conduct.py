@@ -95,7 +95,7 @@ class Experiment:
             name=design.name,
             sha256=self.sha256,
             definition=design.definition.model_copy(update={"arms": self._arms}),
-            prompt=design.shots[first, design.scenes[0]].timeline.prompt or "",
+            prompt=design.shots[first, design.scenes[0]].prompt or "",
             model_notice=build.model_notice,
             pinned=build.pinned,
             arms=arms,

@@ -1,5 +1,6 @@
 """An experiment's file: arms that differ in one thing, the scenes, the seeds, and the criteria."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,11 +14,12 @@ from h3run.loader.model_files import COMPACT, MINI
 from h3run.model.profiles import DEFAULT_PROFILE
 from h3run.resources import shipped_or_own
 from h3run.routing.patch import DEFAULT_PATCH
-from h3run.schedule.timeline import LEVELS, Guidance, Prompt, Seed, Side, Steps
+from h3run.schedule.timeline import Actions, Cue, Guidance, Prompt, Seed, Side, Steps
 from h3run.verdicts.criteria import Criteria
 
-_ACTION_FIELDS = {*LEVELS, "unit", "fps", "gaps", "pooling", "num_frames", "duration"}
-_THINGS = ("actions", "prompt", "first_frame", "steps", "cfg_scale", "model", "checkpoint", "loras", "patch", "profile")
+_ACTION_FIELDS = set(Actions.model_fields)
+_THINGS: tuple[str, ...] = ("actions", "cues", "prompt", "first_frame", "steps", "cfg_scale")
+_THINGS += ("model", "checkpoint", "loras", "patch", "profile")
 _SHARED_FIELDS = ("steps", "cfg_scale", "width", "height")
 _OTHER_NAMES = {"image": "first_frame", "guidance": "cfg_scale", "cfg": "cfg_scale", "lora": "loras", "seed": "seeds"}
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=60)]
@@ -44,6 +46,7 @@ class Arm(Document):
     """A timeline's action fields."""
     prompt_suffix: str = ""
     """Actions said in the prompt instead. Goes with `actions`."""
+    cues: tuple[Cue, ...] | None = None
     prompt: Prompt | None = None
     first_frame: _Image | None = None
     steps: Steps | None = None
@@ -128,6 +131,9 @@ class Setting:
     """All that an arm runs with in one scene, or what the flags say of that."""
 
     prompt: str | None = None
+    prompt_at: Sequence[str] | None = None
+    event_at: Sequence[str] | None = None
+    cues: tuple[Cue, ...] | None = None
     first_frame: Path | None = None
     num_frames: int | None = None
     steps: int | None = None
@@ -144,7 +150,8 @@ class Setting:
 
     @property
     def timeline_fields(self) -> dict[str, Any]:
-        fields = {name: getattr(self, name) for name in ("first_frame", "num_frames", *_SHARED_FIELDS)}
+        fields = {name: getattr(self, name) for name in ("first_frame", "num_frames", "cues", *_SHARED_FIELDS)}
+        fields |= {"prompt_at": self.prompt_at, "event_at": self.event_at}
         return fields | {"prompt": f"{self.prompt} {self.prompt_suffix}" if self.prompt_suffix else self.prompt}
 
 

@@ -111,7 +111,7 @@ def first_shown(video: Path) -> Shown:
     return first
 
 
-def own_frame(video: Path, number: int) -> Shown:
+def own_frame(video: Path | bytes, number: int) -> Shown:
     """One frame of a video that h3run made. Its rate is constant, so decoding starts at the key frame before."""
     with opened(video) as file:
         stream = file.streams.video[0]
@@ -120,7 +120,7 @@ def own_frame(video: Path, number: int) -> Shown:
         for frame in file.decode(stream):
             if round((frame.pts - start) * stream.time_base * FPS) == number:
                 return Shown((number + 1) / FPS, frame, 1, _ToSdr())
-    raise InputError(f"{video} has no frame {number}")
+    raise InputError(f"{video!s:.300} has no frame {number}")
 
 
 def at_our_rate(video: Path) -> Iterator[Shown]:

@@ -15,7 +15,7 @@ from h3run.progress import Progress, silent
 from h3run.record.verify import own_record
 
 METADATA = "metadata.jsonl"
-_COLUMNS = ("file_name", "prompt", "seed", "meta", "actions")
+_COLUMNS = ("file_name", "prompt", "prompts", "seed", "meta", "actions")
 _LONGEST_LINE_BYTES = 999_000  # one of a million makes pyarrow refuse the whole file
 _NOT_IN_A_FILE_NAME = re.compile(r"\\|::|[\ud800-\udfff]")  # a separator, a chain of addresses, bytes that are no text
 
@@ -76,10 +76,11 @@ def _row(video: Path, folder: Path) -> dict[str, Any]:
         raise InputError(f"{name!r} has a name that the datasets library cannot open. Rename it, with its side files")
     # As text, since Arrow refuses mixed types, fills in missing keys, and turns text that looks like a date into one.
     meta = json.dumps(request.meta, ensure_ascii=False)
-    values = name, request.timeline["prompt"], record.seed, meta, record.whole_plan().frame_keys()
+    prompts = [{"frames": frames, "prompt": prompt} for frames, prompt in record.prompts]
+    values = name, prompts[0]["prompt"], prompts, record.seed, meta, record.whole_plan().frame_keys()
     row = dict(zip(_COLUMNS, values, strict=True))
     if (size := len(_as_line(row))) > _LONGEST_LINE_BYTES:
-        raise InputError(f"{video} has {size:,} bytes of meta and actions, and an index's line holds 1 MB")
+        raise InputError(f"{video} has {size:,} bytes of prompts, meta and actions, and an index's line holds 1 MB")
     return row
 
 
@@ -96,5 +97,5 @@ def _with_one_type_a_column(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _is_an_index(path: Path) -> bool:
     with suppress(OSError, ValueError, TypeError), path.open("rb") as lines:
-        return all(tuple(json.loads(line)) == _COLUMNS for line in lines)
+        return all({*json.loads(line), "prompts"} == {*_COLUMNS} for line in lines)  # that column came later
     return False

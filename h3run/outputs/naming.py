@@ -32,10 +32,6 @@ def video_paths(
     return [folder / f"{stem}{extension}" for stem in stems]
 
 
-def take_paths(parent: Path, seeds: Sequence[int], out: str | Path | None) -> list[Path]:
-    return video_paths([f"{parent.stem}-take"], seeds, parent.parent if out is None else out)
-
-
 def check_name(stem: str) -> None:
     if len(os.fsencode(stem)) > _LONGEST_NAME_BYTES or stem.lower().endswith(".overlay"):
         raise InputError(f"{stem!r:.300} cannot name a video: it is too long, or is another video's overlay")

@@ -14,11 +14,14 @@ from h3run.files import arrays_sha256, json_sha256
 from h3run.media.video import comment_of, streams_of
 from h3run.record.record import Record, parse_record
 from h3run.record.run_files import RunFiles, record_in
+from h3run.record.upgrade import FORMAT
+from h3run.routing.layout import audio_steps
 from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.grid import slot_count
 
 _PNG_MARK = "h3run"
 _OVERLAY_MARK = "h3run's overlay of the pictures {}"
-_RECORD_START = b'{\n "format": 2,\n "seed": '
+_RECORD_STARTS = [b'{\n "format": %d,\n "seed": ' % number for number in range(2, FORMAT + 1)]
 _PAGE_MARK = b'<meta name="generator" content="h3run">'
 
 
@@ -79,7 +82,7 @@ class SideFiles:
             marked_pixels, _, marked_name = str(image.info.get(_PNG_MARK)).partition(" ")
         # The record tells if all were renamed together. Format 1 left no mark, but always wrote this file.
         if self.record and self.record.request.first_frame_sha256 == pixels:
-            return marked_pixels == pixels or self.record.format == 1
+            return marked_pixels == pixels or self.record.upgraded_from == 1
         return (marked_pixels, marked_name) == (pixels, json_sha256(self.files.video.stem))
 
     def _is_latents(self) -> bool:
@@ -89,14 +92,16 @@ class SideFiles:
             if set(file.keys()) != {"video", "audio"}:
                 return False
             parts = [file.get_tensor(name) for name in ("video", "audio")]
-        by_pass = zip(*(np.split(part, len(passes), axis=2) for part in parts), strict=True)
+        lengths = [(slot_count(it.pass_frames), audio_steps(it.pass_frames)) for it in self.record.plan.chain]
+        joins = np.cumsum(lengths, axis=0)[:-1].T
+        by_pass = zip(*(np.split(part, own, axis=2) for part, own in zip(parts, joins, strict=True)), strict=True)
         return [arrays_sha256(*arrays) for arrays in by_pass] == [made.latents_sha256 for made in passes]
 
     def _is_overlay(self) -> bool:
         comment = comment_of(self.files.overlay)
         if self.record is None:
             return comment == _OVERLAY_MARK.format(streams_of(self.files.video).pictures_sha256)
-        if self.record.format == 1 and comment.startswith("{"):  # it had its video's record
+        if self.record.upgraded_from == 1 and comment.startswith("{"):  # it had its video's record
             return parse_record(comment).result.passes == self.record.result.passes
         return comment == overlay_mark(self.record)
 
@@ -109,4 +114,4 @@ def _is_record(path: Path) -> bool:
     with suppress(ValueError, RecursionError):
         json.loads(content)
         return False  # whole, so a later release or the user wrote it
-    return _RECORD_START.startswith(content[: len(_RECORD_START)])
+    return any(start.startswith(content[: len(start)]) for start in _RECORD_STARTS)

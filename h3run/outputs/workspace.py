@@ -47,6 +47,10 @@ class Workspace:
         """What the finished passes were made for, and on which builds."""
         return list(filter(None, map(record_in, sorted(self.passes.glob("*.json")))))
 
+    @property
+    def is_claimed(self) -> bool:
+        return any(map(leases.is_held, leases.leases_in(self._folder)))
+
     def note_attempt(self, record: Record) -> None:
         """Call once the run has a finished pass."""
         name = json_sha256([record.request.model_dump(), record.build.bearing_on_bits()])[:32]

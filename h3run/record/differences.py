@@ -16,21 +16,27 @@ def run_differences(finished: Record, asked: Record) -> list[str]:
     def settings(record: Record) -> dict[str, Any]:
         request, parent = record.request, record.parent
         inputs = {"first_frame": request.first_frame_sha256, "meta": request.meta, "precision": record.build.precision}
-        cut = {"parent": parent and parent.video_sha256, "at": parent and parent.frames}
-        return request.timeline | inputs | cut | model_identity(record)
+        inputs |= model_identity(record.build, request.video_shift, request.audio_shift)
+        if parent is None:
+            return request.timeline | inputs
+        # A take is its parent's frames and its own passes, however its timeline words the frames that it keeps.
+        cut, first = {"parent": parent.video_sha256, "at": parent.frames, "seed": record.seed}, record.plan.chain[0]
+        cues = [cue for frame, cue in record.timeline.cues_by_frame.items() if frame > parent.frames]
+        passes = {"actions": (record.clauses, record.plan.num_frames), "prompt": first.prompt, "cues": cues}
+        own = {name: request.timeline.get(name) for name in ("steps", "cfg_scale", "width", "height")}
+        return own | inputs | cut | passes
 
     return differing_names(settings(finished), settings(asked))
 
 
-def model_identity(record: Record) -> dict[str, Any]:
-    """What its model computes, by the `Runner`'s option that decides each part."""
-    request, build = record.request, record.build
+def model_identity(build: Build, video_shift: float | None = None, audio_shift: float | None = None) -> dict[str, Any]:
+    """What a model computes, by the `Runner`'s option that decides each part."""
     return {
         "model": build.weights_sha256,
         "checkpoint": build.lora_sha256,
         "loras": [[lora.sha256, lora.strength] for lora in build.loras],
-        "video_shift": request.video_shift,
-        "audio_shift": request.audio_shift,
+        "video_shift": video_shift,
+        "audio_shift": audio_shift,
         "patch": build.patch_sha256,
         "profile": build.profile,
     }
@@ -47,12 +53,10 @@ def build_differences(then: Build, now: Build) -> list[str]:
 
 
 def kernel_differences(then: Record, now: Record) -> list[str]:
-    """In the first pass that has any. A record of format 1 names only its attention's."""
+    """In the first pass that has any, of the kernels that the earlier record names."""
     for before, after in zip(then.result.passes, now.result.passes, strict=False):
-        if before.kernels is None or after.kernels is None:
-            return _in_words(*({"attention_kernel": record.build.attention_kernel} for record in (then, now)))
-        if before.kernels != after.kernels:
-            return _in_words(before.kernels, after.kernels)
+        if found := _in_words(before.kernels, {name: after.kernels.get(name) for name in before.kernels}):
+            return found
     return []
 
 

@@ -6,7 +6,7 @@ Every type here is the record's own, so that no change to the code's types can c
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import groupby
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
@@ -15,12 +15,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from h3run.documents import validate
 from h3run.errors import InputError
 from h3run.files import json_sha256
+from h3run.record.upgrade import FORMAT, upgrade
 from h3run.routing.layout import Layout
-from h3run.schedule import grid
 from h3run.schedule.plan import LEFT_OUT_IF_NONE, Plan, Slot
+from h3run.schedule.timeline import Timeline
 
-FORMAT = 2
 CHECKSUM = "record_sha256"
+
+_NO_BEARING_ON_BITS = {"version", "source_sha256", "commit", "weight_files", "pinned", "model_notice", "device"}
+_NO_BEARING_ON_BITS |= {"attention_kernel", "placement"}
 
 
 class Part(BaseModel):
@@ -36,6 +39,7 @@ class FurtherLora(Part):
 class Build(Part):
     version: str
     source_sha256: str
+    compute_sha256: str
     commit: str | None
     upstream_commit: str
     patch_sha256: str
@@ -56,9 +60,7 @@ class Build(Part):
 
     def bearing_on_bits(self) -> dict[str, Any]:
         """All that could change a result, besides the kernels that ran. A field that is added is covered unasked."""
-        return self.model_dump(
-            exclude={"commit", "weight_files", "pinned", "model_notice", "device", "attention_kernel", "placement"}
-        )
+        return self.model_dump(exclude=_NO_BEARING_ON_BITS)
 
 
 class Request(Part):
@@ -89,6 +91,15 @@ class StoredSlot(Part):
     dropped: Annotated[list[str] | None, LEFT_OUT_IF_NONE] = None
 
 
+class StoredPlannedPass(Part):
+    frames: tuple[int, int]
+    pass_frames: int
+    slots: tuple[int, int]
+    prompt: str
+    seed: int
+    is_at_a_cue: bool
+
+
 class StoredPlan(Part):
     level: str
     pooling: str | None
@@ -96,6 +107,7 @@ class StoredPlan(Part):
     passes: int
     pass_frames: int
     padding_frames: int
+    chain: list[StoredPlannedPass]
     clauses: list[str]
     slots: list[StoredSlot]
     notes: list[str]
@@ -146,18 +158,30 @@ class PassResult(Part):
     first_frame_sha256: str | None = None
     latents_sha256: str
     evaluations: int
-    kernels: dict[str, str] | None = None
+    kernels: dict[str, str]
     frames: tuple[int, int]
     reused: bool | None = None
 
 
+class MadeBy(Part):
+    frames: tuple[int, int]
+    build: Build
+    video_shift: float | None = None
+    audio_shift: float | None = None
+
+
 class Parent(Part):
-    """The video that this one goes on from. `slots` and `passes` cover its kept frames as far as they are known."""
+    """The video that this one goes on from. The lists cover its kept frames, as far as they are known."""
 
     video_sha256: str
     frames: int
-    slots: list[StoredSlot]
-    passes: list[PassResult]
+    slots: list[StoredSlot] = []
+    passes: list[PassResult] = []
+    builds: list[MadeBy] = []
+    cuts: list[int] = []  # of the takes that it came from
+
+    def before(self, own: Plan) -> Plan:
+        return own.model_copy(update={"kept_slots": [validate(Slot, slot.model_dump()) for slot in self.slots]})
 
 
 class Result(Part):
@@ -175,6 +199,7 @@ class Result(Part):
 
 class Record(Part):
     format: int = FORMAT
+    upgraded_from: Annotated[int | None, LEFT_OUT_IF_NONE] = None
     seed: int
     clauses: list[str]
     mask_sha256: str | list[str | None] | None
@@ -190,44 +215,62 @@ class Record(Part):
         return self.parent.frames if self.parent else 0
 
     @property
-    def _all_passes(self) -> list[PassResult]:
+    def timeline(self) -> Timeline:
+        return validate(Timeline, self.request.timeline)
+
+    @property
+    def all_passes(self) -> list[PassResult]:
+        """Those of the kept frames too, as far as they are known."""
         return [*(self.parent.passes if self.parent else ()), *self.result.passes]
 
     @property
     def joins(self) -> list[int]:
-        """The frames that begin another pass, as far as they are known."""
-        return [made.frames[0] for made in self._all_passes if made.frames[0]]
+        """The frames that begin another pass."""
+        return [made.frames[0] for made in self.all_passes if made.frames[0]]
+
+    @property
+    def cuts(self) -> list[int]:
+        return [*self.parent.cuts, self.parent.frames] if self.parent else []
+
+    @property
+    def prompts(self) -> list[tuple[tuple[int, int], str]]:
+        """Each prompt, after the frames that were made with it."""
+        runs = (list(run) for _, run in groupby(self.all_passes, lambda made: made.prompt))
+        return [((run[0].frames[0], run[-1].frames[1]), run[0].prompt) for run in runs]
 
     def whole_plan(self) -> Plan:
-        """Its shown slots cover the kept frames too, where their actions are known."""
+        """Its shown slots cover the kept frames too."""
         own = validate(Plan, self.plan.model_dump() | {"kept_frames": self.kept_frames})
-        if self.parent is None:
-            return own
-        kept = [validate(Slot, slot.model_dump()) for slot in self.parent.slots]
-        return own.model_copy(update={"slots": [*kept, *own.shown_slots()], "kept_frames": 0})
+        return self.parent.before(own) if self.parent else own
 
     def as_parent(self, video_sha256: str, frames: int) -> Parent:
         """What a video that keeps so many of this one's frames records of them."""
 
-        def cut(span: tuple[int, int]) -> dict[str, Any]:
-            return {"frames": (span[0], min(span[1], frames))}
+        def kept(parts: Sequence[Any]) -> list[Any]:
+            shown = (part for part in parts if part.frames[0] < frames)
+            return [it.model_copy(update={"frames": (it.frames[0], min(it.frames[1], frames))}) for it in shown]
 
-        slots = [
-            StoredSlot(
-                **slot.model_dump() | cut(slot.frames) | {"raw": slot.raw and slot.raw[: frames - slot.frames[0]]}
-            )
-            for slot in self.whole_plan().shown_slots()
-            if slot.frames[0] < frames
-        ]
-        passes = [it.model_copy(update=cut(it.frames)) for it in self._all_passes if it.frames[0] < frames]
-        return Parent(video_sha256=video_sha256, frames=frames, slots=slots, passes=passes)
+        shifts = {"video_shift": self.request.video_shift, "audio_shift": self.request.audio_shift}
+        own = MadeBy(frames=(self.kept_frames, self.plan.num_frames), build=self.build, **shifts)
+        builds = [*(self.parent.builds if self.parent else ()), own]
+        if len(builds) > 1 and builds[-2].model_copy(update={"frames": own.frames}) == own:
+            builds[-2:] = [own.model_copy(update={"frames": (builds[-2].frames[0], own.frames[1])})]
+        slots = [slot.until(frames) for slot in self.whole_plan().shown_slots() if slot.frames[0] < frames]
+        return Parent(
+            video_sha256=video_sha256,
+            frames=frames,
+            slots=[StoredSlot(**slot.model_dump()) for slot in slots],
+            passes=kept(self.all_passes),
+            builds=kept(builds),
+            cuts=[cut for cut in self.cuts if cut < frames],
+        )
 
     def with_result(self, **fields: Any) -> "Record":
         return self.model_copy(update={"result": self.result.model_copy(update=fields)})
 
     def naming(self, first_frame: Path) -> "Record":
-        """With a timeline that starts from this image beside it."""
-        timeline = self.request.timeline | {"first_frame": first_frame.name}
+        """With a timeline that starts from this image beside it. A take's image is not its timeline's start."""
+        timeline = self.request.timeline | ({} if self.parent else {"first_frame": first_frame.name})
         return self.model_copy(update={"request": self.request.model_copy(update={"timeline": timeline})})
 
     def without_paths(self) -> "Record":
@@ -265,18 +308,5 @@ def parse_record(text: str | bytes) -> Record:
         raise InputError(f"the record is not valid JSON: {error}") from None
     if not isinstance(fields, dict) or "format" not in fields:
         raise InputError("this is not an h3run record")
-    if fields["format"] not in (1, FORMAT):
-        raise InputError(f"the record has format {fields['format']!r}, and this h3run reads up to {FORMAT}: upgrade it")
-    if fields["format"] == 1:
-        _complete_format_1(fields)
     fields.pop(CHECKSUM, None)  # it belongs to the file
-    return validate(Record, fields)
-
-
-def _complete_format_1(fields: dict[str, Any]) -> None:
-    """Add what format 2 says of each pass and format 1 implies."""
-    with suppress(KeyError, TypeError):  # validation names what is missing
-        plan = fields["plan"]
-        for index, made in enumerate(fields["result"]["passes"]):
-            made["prompt"] = fields["request"]["timeline"]["prompt"]
-            made["frames"] = grid.new_frames(index, plan["passes"], plan["num_frames"])
+    return validate(Record, upgrade(fields))

@@ -8,7 +8,6 @@ from typing import Literal
 
 from h3run import limits
 from h3run.checks import Check
-from h3run.documents import validate
 from h3run.errors import InputError
 from h3run.files import file_sha256, json_sha256
 from h3run.loader.pin import load_pin
@@ -20,8 +19,9 @@ from h3run.routing.patch import Patch
 from h3run.schedule import grid
 from h3run.schedule.first_frame import load_first_frame, pixels_sha256
 from h3run.schedule.keys import clause_for, parse_keys
-from h3run.schedule.planner import plan
-from h3run.schedule.timeline import Defaults, Timeline
+from h3run.schedule.planner import plan_from
+from h3run.schedule.sections import sections_of
+from h3run.schedule.timeline import Defaults
 
 Status = Literal["holds", "fails", "not checked"]
 Finding = tuple[Status, str]
@@ -73,7 +73,7 @@ def _pictures_match(video: Path, record: Record) -> bool | None:
 def _streams_match(streams: Streams, record: Record) -> bool | None:
     if record.result.pictures_sha256:
         return streams.pictures_sha256 == record.result.pictures_sha256
-    size = validate(Timeline, record.request.timeline).size(Defaults())
+    size = record.timeline.size(Defaults())
     is_possible = record.result.status == "ok" and (streams.frames, streams.size) == (record.plan.num_frames, size)
     return None if is_possible and not record.result.video_sha256 else False
 
@@ -95,9 +95,10 @@ def _record(files: RunFiles, record: Record) -> Finding:
     if not files.record.is_file():
         return "not checked", "there is only the copy inside the video"
     fields, inside = json.loads(files.record.read_bytes()), embedded_record(files.video)
-    if record.format > 1 and fields.pop(CHECKSUM, None) != json_sha256(fields):
+    has_checksum = record.upgraded_from != 1  # format 1 was checked by its copy inside the video
+    if has_checksum and fields.pop(CHECKSUM, None) != json_sha256(fields):
         return "fails", "it was changed after it was written: its checksum is wrong"
-    if inside is None and record.format > 1:
+    if has_checksum and inside is None:
         return "holds", "its checksum is right"
     if inside is None or parse_record(inside).without_paths() != record.without_paths().with_result(video_sha256=None):
         return "fails", "the copy inside the video is missing, or differs from the one beside it"
@@ -107,20 +108,22 @@ def _record(files: RunFiles, record: Record) -> Finding:
 def _first_frame(files: RunFiles, record: Record) -> Finding:
     if not files.first_frame.is_file():
         return "not checked", f"{files.first_frame.name} is not here"
-    size = validate(Timeline, record.request.timeline).size(Defaults())
+    size = record.timeline.size(Defaults())
     if pixels_sha256(load_first_frame(files.first_frame, size)) != record.request.first_frame_sha256:
         return "fails", "its pixels are not those that the model saw"
     return "holds", "its pixels are those that the model saw"
 
 
 def _clauses(record: Record) -> Finding:
-    timeline = validate(Timeline, record.request.timeline)
-    expected = plan(timeline, kept_frames=record.kept_frames).clauses
-    if record.seed != timeline.seed:
-        return "fails", f"the record's seed is {record.seed}, but its timeline's is {timeline.seed}"
-    for index, made in enumerate(record.result.passes):
-        if (made.seed, made.prompt) != (grid.pass_seed(timeline.seed, index, record.kept_frames), timeline.prompt):
-            return "fails", f"pass {index} has another seed or prompt than its timeline gives it"
+    sections, planned = sections_of(record.timeline, record.kept_frames), plan_from(record.timeline, record.kept_frames)
+    expected = planned.clauses
+    if record.seed != sections[0].seed:
+        return "fails", f"the record's seed is {record.seed}, but its timeline's is {sections[0].seed}"
+    # Before format 3, speech was asked for again in every pass. A replay of such a video still does that.
+    written = [section.prompt for section in sections for _ in range(section.length.passes)]
+    for index, (made, asked, prompt) in enumerate(zip(record.result.passes, planned.chain, written, strict=False)):
+        if (made.seed, made.frames[0]) != (asked.seed, asked.frames[0]) or made.prompt not in (asked.prompt, prompt):
+            return "fails", f"pass {index} has another seed or prompt than its timeline gives it, or starts elsewhere"
     for slot in record.parent.slots if record.parent else ():
         if slot.frames[1] > record.kept_frames or (slot.keys and slot.clause != clause_for(parse_keys(slot.keys))):
             return "fails", f"the kept slot at frame {slot.frames[0]} is past the cut, or its keys give another clause"
@@ -138,8 +141,8 @@ def _mask(record: Record) -> Finding:
     patch = Patch.parse(record.request.patch, record.request.patch_text)
     if patch.sha256 != record.build.patch_sha256:
         return "fails", "the recorded patch does not have the recorded hash"
-    timeline = validate(Timeline, record.request.timeline)
-    planned, (width, height) = plan(timeline, kept_frames=record.kept_frames), timeline.size(Defaults())
+    timeline = record.timeline
+    planned, (width, height) = plan_from(timeline, record.kept_frames), timeline.size(Defaults())
     positive = [branch for branch in record.routing if branch.branch == "positive"]
     if len(positive) != planned.passes or mask_hashes(positive, planned.passes) != record.mask_sha256:
         return "fails", "mask_sha256 is not what the probe saw on each pass"
@@ -148,12 +151,13 @@ def _mask(record: Record) -> Finding:
     rows_of_clause: dict[str, int] = {}
     for index, branch in enumerate(positive):
         layout, clauses = branch.layout.as_layout(), planned.clauses_of(index)
+        frames = planned.chain[index].pass_frames
         expected = replace(
             layout,
-            slots=planned.slots_in_pass,
+            slots=grid.slot_count(frames),
             rows_high=height // grid.ROW_PIXELS,
             rows_wide=width // grid.ROW_PIXELS,
-            audio_steps=audio_steps(planned.pass_frames),
+            audio_steps=audio_steps(frames),
             clause_rows=tuple(map(rows_of_clause.setdefault, clauses, layout.clause_rows)),
         )
         plausible = min(layout.group_sizes) > 0 and layout.rows <= 2 * limits.PASS_VIDEO_ROWS

@@ -23,6 +23,7 @@ from h3run.schedule.keys import keys_by_clause
 
 _LEAST_WIDTH = 512
 _RULER_HEIGHT, _PANEL_HEIGHT, _KEY, _PITCH, _MARGIN = 48, 96, 26, 30, 10
+_PROMPT_HEIGHT = 40  # only a video whose prompt changes shows it
 _LEAST_TICK_PITCH = 44
 _KEY_PLACES = {"W": (1, 0), "A": (0, 1), "S": (1, 1), "D": (2, 1), "F": (3.3, 1)}
 _KEY_PLACES |= {"I": (5.6, 0), "J": (4.6, 1), "K": (5.6, 1), "L": (6.6, 1)}
@@ -39,8 +40,11 @@ def ensure_overlay(video: Path) -> Path:
     record = files.read_record()
     width, height = first_shown(video).size
     zoom = math.ceil(_LEAST_WIDTH / width)
+    prompt_height = _PROMPT_HEIGHT if len(record.prompts) > 1 else 0
     with whole_file(files.overlay) as finished, finished.with_name("silent").open("w+b") as silent:
-        with mp4.SilentWriter(silent, width * zoom, height * zoom + _RULER_HEIGHT + _PANEL_HEIGHT) as writer:
+        with mp4.SilentWriter(
+            silent, width * zoom, height * zoom + _RULER_HEIGHT + _PANEL_HEIGHT + prompt_height
+        ) as writer:
             for frames in _frames(video, record, width, zoom):
                 writer.add(frames)
             writer.finish()
@@ -52,11 +56,16 @@ def ensure_overlay(video: Path) -> Path:
 def _frames(video: Path, record: Record, width: int, zoom: int) -> Iterator[mp4.Frames]:
     footer, slots = record.build.model_notice or "", record.whole_plan().frame_slots()
     ruler = _Ruler(width * zoom, len(slots), record.joins, record.kept_frames)
+    prompts = record.prompts
     for frame, (pixels, slot) in enumerate(zip(read_frames(video), slots, strict=False)):
         picture = cv2.resize(pixels, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
         unknown = "(kept from another video)" if frame < record.kept_frames else "(no clauses)"
         clause, pooled = (slot.clause, slot.pooled or "") if slot else (unknown, "")
-        yield np.concatenate([picture, ruler.at(frame), _panel(picture.shape[1], clause, pooled, footer)])[None]
+        parts = [picture, ruler.at(frame), _panel(picture.shape[1], clause, pooled, footer)]
+        if len(prompts) > 1:
+            prompt = next((prompt for (first, end), prompt in prompts if first <= frame < end), "")
+            parts.insert(2, _prompt_strip(picture.shape[1], prompt))
+        yield np.concatenate(parts)[None]
 
 
 class _Ruler:
@@ -96,6 +105,17 @@ def _seconds(frame: int) -> str:
 @cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
+
+
+@lru_cache(maxsize=1)
+def _prompt_strip(width: int, prompt: str) -> np.ndarray:
+    """Of a long prompt it shows the first line and the end, where an event is."""
+    columns, words = (width - 2 * _MARGIN) // 7, " ".join(prompt.split())
+    if len(lines := textwrap.wrap(words, columns)) > 2:
+        lines = [lines[0], f"… {words[2 - columns :]}"]
+    strip = Image.new("RGB", (width, _PROMPT_HEIGHT), _BACK)
+    ImageDraw.Draw(strip).multiline_text((_MARGIN, _PROMPT_HEIGHT / 2), "\n".join(lines), _JOIN, _font(12), anchor="lm")
+    return np.array(strip)
 
 
 @lru_cache(maxsize=16)

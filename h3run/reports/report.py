@@ -38,9 +38,7 @@ def write_report(path: Path, results: Results, design: Design) -> None:
         "report.html",
         title=results.definition.title,
         results=results,
-        scenes=[
-            {"name": name, "prompt": shot.timeline.prompt, "image": _thumbnail(shot)} for name, shot in scenes.items()
-        ],
+        scenes=[{"name": name, "prompt": shot.prompt, "image": _thumbnail(shot)} for name, shot in scenes.items()],
         **_for_cards(path.parent, runs, plans),
     )
 

@@ -5,14 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from h3run.outputs.naming import take_paths
 from h3run.record.run_files import RunFiles
 from h3run.reports.pages import slots_for_page, write_page
 from h3run.schedule.grid import FPS
-
-
-def takes_page_of(parent: Path, out: Path | None) -> Path:
-    return take_paths(parent, [], out)[0].with_suffix(".takes.html")
 
 
 def write_takes_page(path: Path, parent: Path, videos: Sequence[Path]) -> None:
@@ -28,7 +23,7 @@ def write_takes_page(path: Path, parent: Path, videos: Sequence[Path]) -> None:
         "takes.html",
         title=f"Takes of {parent.name}",
         takes=takes,
-        prompt=first.request.timeline["prompt"],
+        prompt=first.result.passes[0].prompt,
         notice=first.build.model_notice,
         slots={"take": slots_for_page(first.whole_plan())},
         frames=first.plan.num_frames,

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from h3run.files import json_sha256
+from h3run.media.frames import own_frame
 from h3run.media.video import Frames, SilentWriter
 from h3run.model.model import Model
 from h3run.progress import Progress, Stage, log
@@ -17,6 +18,7 @@ from h3run.runner.request import PassRequest, request_of
 from h3run.runner.shot import Shot
 from h3run.runner.stopwatch import Stopwatch
 from h3run.runner.store import PassStore, StoredPass
+from h3run.schedule.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Chain:
         for index in range(shot.plan.passes):
             request = request_of(self.model, shot, index, image)
             if is_stored and (found := self._find(request)):
-                image = Image.fromarray(found.array("last_frame"))
+                image = _image_after(found, shot.plan, index)
             else:
                 name, is_stored = json_sha256([name, request.sha256]), False
                 yield name
@@ -59,7 +61,7 @@ class Chain:
             found = self._find(request)
             stored, frames = (found, None) if found else self._make_with_a_second_try(request)
             yield request, stored, frames
-            image = Image.fromarray(stored.array("last_frame"))
+            image = _image_after(stored, shot.plan, index)
         if count > 1:
             self.progress(Stage.PASSES, count, count)
 
@@ -92,3 +94,10 @@ class Chain:
                 writer.finish()
         made = finished.made.model_copy(update={"seconds": finished.made.seconds | watch.seconds})
         return self.store.add(request, replace(finished, made=made), mp4.getvalue()), finished.frames
+
+
+def _image_after(stored: StoredPass, plan: Plan, index: int) -> Image.Image:
+    """What the next pass starts from. At a cue it is the frame as the video shows it, which is what a take gets."""
+    if any(following.is_at_a_cue for following in plan.chain[index + 1 : index + 2]):
+        return Image.fromarray(own_frame(stored.array("mp4").tobytes(), plan.chain[index].shown[-1]).pixels())
+    return Image.fromarray(stored.array("last_frame"))

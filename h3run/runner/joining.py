@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,8 @@ from h3run.runner.shot import Shot
 from h3run.runner.store import StoredPass
 from h3run.schedule import grid
 from h3run.schedule.plan import Plan
+
+_FADE_SECONDS = 0.05  # all that two chained passes of 124 frames share
 
 
 def publish(shot: Shot, passes: Sequence[StoredPass], destination: Destination) -> Run:
@@ -50,7 +52,7 @@ def write_video(path: Path, shot: Shot, passes: Sequence[StoredPass], comment: s
     """`path` is in a scratch folder."""
     plan, rate = shot.plan, passes[0].made.sample_rate
     pieces: Iterable[Piece] = (
-        Piece(stored.array("mp4").tobytes(), shown_frames_of(plan, index)) for index, stored in enumerate(passes)
+        Piece(stored.array("mp4").tobytes(), planned.shown) for planned, stored in zip(plan.chain, passes, strict=True)
     )
     sound = Soundtrack(rate, map(SoundJoiner(plan).add, passes))
     if shot.kept:
@@ -59,37 +61,42 @@ def write_video(path: Path, shot: Shot, passes: Sequence[StoredPass], comment: s
     video.join(path, pieces, sound, comment)
 
 
-def shown_frames_of(plan: Plan, pass_index: int) -> range:
-    """Counted within the pass."""
-    return range(*(frame - plan.pass_start(pass_index) for frame in plan.new_frames(pass_index)))
-
-
 class SoundJoiner:
-    """Each pass's sound starts with its first frame, and fades in across the part that the one before also has."""
+    """Each pass's sound starts with its first frame, and fades in over what the one before has from there on."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._passes, self._overlap = plan, 0, np.zeros((2, 0), np.float32)
+        self._chain, self._passes, self._overlap = plan.chain, 0, np.zeros((2, 0), np.float32)
 
     def add(self, stored: StoredPass) -> Sound:
         """Up to where the next pass's starts."""
-        plan, rate = self._plan, stored.made.sample_rate
-        stride, frames = round(grid.PASS_STRIDE * rate / grid.FPS), plan.num_frames - plan.pass_start(0)
-        sound, start = faded_in(stored.array("sound"), self._overlap), self._passes * stride
-        self._passes, self._overlap = self._passes + 1, sound[:, stride:]
-        if self._passes < plan.passes:
-            return sound[:, :stride]
-        return sound if frames == plan.pass_frames else sound[:, : round(frames * rate / grid.FPS) - start]
+        rate, (planned, *following) = stored.made.sample_rate, self._chain[self._passes : self._passes + 2]
+
+        def samples_until(frame: int) -> int:
+            """Both ends are rounded on the first pass's clock, so that no error adds up."""
+            start, end = (round((it - self._chain[0].start) * rate / grid.FPS) for it in (planned.start, frame))
+            return end - start
+
+        sound, self._passes = faded_in(stored.array("sound"), self._overlap), self._passes + 1
+        if following:
+            end = samples_until(following[0].start)
+            self._overlap = sound[:, end : end + round(_FADE_SECONDS * rate)]
+            return sound[:, :end]
+        is_one_whole_pass = len(self._chain) == 1 and planned.shown.stop == planned.pass_frames
+        return sound if is_one_whole_pass else sound[:, : samples_until(planned.frames[1])]
 
 
 def _write_latents(path: Path, passes: Sequence[StoredPass]) -> None:
     """The passes' latents, one after another along time, gathered on disk beside `path`."""
     gathered = {}
     for name in ("video", "audio"):
-        like, scratch = passes[0].array(name), path.with_name(f"{name}.latents")
-        first, second, length, *rest = like.shape
+        lengths, scratch = [], path.with_name(f"{name}.latents")
         with scratch.open("wb") as file:  # real blocks: a full disk then fails cleanly
-            file.writelines([bytes(like.nbytes)] * len(passes))
-        gathered[name] = np.memmap(scratch, np.float32, "r+", shape=(first, second, length * len(passes), *rest))
-        for index, stored in enumerate(passes):
-            gathered[name][:, :, index * length : (index + 1) * length] = stored.array(name)
+            for stored in passes:
+                file.write(bytes((latents := stored.array(name)).nbytes))
+                lengths.append(latents.shape[2])
+        gathered[name] = np.memmap(
+            scratch, np.float32, "r+", shape=(*latents.shape[:2], sum(lengths), *latents.shape[3:])
+        )
+        for stored, (start, end) in zip(passes, pairwise(accumulate(lengths, initial=0)), strict=True):
+            gathered[name][:, :, start:end] = stored.array(name)
     save_file(dict(gathered), path)

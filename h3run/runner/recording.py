@@ -37,6 +37,7 @@ def build_of(
     return Build(
         version=provenance.version(),
         source_sha256=provenance.source_sha256(),
+        compute_sha256=provenance.compute_sha256(),
         commit=provenance.commit(),
         upstream_commit=pin.upstream_commit,
         patch_sha256=patch.sha256,
@@ -59,7 +60,7 @@ def record_of(shot: Shot, request: Request, build: Build) -> Record:
     """Of a run that has made no pass yet."""
     result = Result(status="failed", ended="", passes=[], seconds={}, peak_gpu_bytes=None, peak_ram_bytes=None)
     return Record(
-        seed=shot.timeline.seed,
+        seed=shot.seed,
         clauses=shot.plan.clauses,
         mask_sha256=None,
         build=build,

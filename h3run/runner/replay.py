@@ -9,13 +9,14 @@ from h3run.files import file_sha256
 from h3run.media.prefix import Kept
 from h3run.outputs.destination import Run, Saving, refuse_replacing
 from h3run.outputs.naming import timeline_names, video_paths
+from h3run.progress import silent
 from h3run.record.differences import build_differences, differing_names, kernel_differences
 from h3run.record.record import Record
 from h3run.record.run_files import RunFiles
 from h3run.record.verify import own_record
+from h3run.runner.recorded_model import recorded_options
 from h3run.runner.runner import Runner
 from h3run.runner.shot import Shot
-from h3run.runner.take import model_settings
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.reading import load_timeline
 
@@ -47,14 +48,14 @@ def replay(
     if first_frame is None and not files.first_frame.is_file():
         raise InputError(f"{files.first_frame} is missing. Put it back, or give the original image as `first_frame`")
     timeline = load_timeline(request.timeline, first_frame=first_frame or files.first_frame)
-    kept, frames = _kept(files.video, record), record.plan.num_frames
-    shot = Shot(timeline, None, request.meta, kept, record.parent, most_frames=frames).check()
+    kept = _kept(files.video, record)
+    shot = Shot(timeline, meta=request.meta, kept=kept, parent=record.parent, recorded_plan=record.whole_plan()).check()
     if pixels_sha256(shot.first_frame) != request.first_frame_sha256:
         raise InputError(f"{timeline.first_frame} is not the first frame that {files.video.name} was made from")
 
-    recorded: dict[str, Any] = model_settings(record)
-    recorded |= {"precision": then.precision, "device": "cpu" if then.device == "cpu" else None}
-    runner = Runner(**recorded | {name: value for name, value in runner_options.items() if value is not None})
+    given = {name: value for name, value in runner_options.items() if value is not None}
+    machine: dict[str, Any] = {"precision": then.precision, "device": "cpu" if then.device == "cpu" else None}
+    runner = Runner(**machine | recorded_options(record, files.video, given, given.get("progress", silent)))
     now = runner.build
     changed = differing_names(then.weight_files, now.weight_files)
     if then.lora_sha256 != now.lora_sha256:
@@ -70,8 +71,6 @@ def replay(
     run = runner.make(shot, runner.destination(shot, path, replace(saving, reuse=False)))
     again = run.read_record()
     differences = build_differences(then, again.build) + kernel_differences(record, again)
-    if again.clauses != record.clauses:
-        differences.append("this build turns the timeline into other clauses")
     latents, latents_again = ([made.latents_sha256 for made in it.result.passes] for it in (record, again))
     return Replay(run, latents == latents_again, differences)
 

@@ -13,7 +13,6 @@ from h3run.routing.layout import Layout
 from h3run.runner.sampling import Sigmas, sigmas_of
 from h3run.runner.shot import Shot
 from h3run.schedule.first_frame import pixels_sha256
-from h3run.schedule.grid import pass_seed
 from h3run.schedule.keys import NO_KEYS, clause_for
 
 _NEGATIVE_PROMPT = " "
@@ -48,17 +47,14 @@ class PassRequest:
 
 def request_of(model: Model, shot: Shot, index: int = 0, image: Image.Image | None = None) -> PassRequest:
     """For one of a shot's passes, which starts from `image`. Refuses clauses that cannot be placed."""
-    timeline, plan, image = shot.timeline, shot.plan, image or shot.first_frame
-    assert timeline.prompt and timeline.steps
-    prompt, clauses, frames = timeline.prompt, tuple(plan.clauses_of(index)), plan.pass_frames
+    timeline, planned, image = shot.timeline, shot.plan.chain[index], image or shot.first_frame
+    assert planned.prompt and timeline.steps
+    prompt, clauses, frames = planned.prompt, tuple(shot.plan.clauses_of(index)), planned.pass_frames
     texts = [(prompt, clauses)]
     if timeline.cfg_scale != 1:
         texts.append((_NEGATIVE_PROMPT, (clause_for(NO_KEYS),) * len(clauses)))
     branches = [model.tokenizer.branch(text, image, own_clauses, frames) for text, own_clauses in texts]
     for branch in branches:
         branch.layout.check_clauses(model.rules)
-    sigmas, seed = (
-        sigmas_of(model.description.configs, timeline.steps),
-        pass_seed(timeline.seed, index, plan.kept_frames),
-    )
-    return PassRequest(prompt, image, clauses, frames, seed, sigmas, timeline.cfg_scale, branches)
+    sigmas = sigmas_of(model.description.configs, timeline.steps)
+    return PassRequest(prompt, image, clauses, frames, planned.seed, sigmas, timeline.cfg_scale, branches)

@@ -26,15 +26,17 @@ from h3run.model.profiles import DEFAULT_PROFILE, load_profile
 from h3run.model.tensor_cache import TensorCache
 from h3run.model.weights.sources import open_loras, open_sources, original_lora
 from h3run.outputs.destination import Destination, Run, Saving
-from h3run.outputs.naming import take_paths, timeline_names, video_paths
+from h3run.outputs.naming import timeline_names, video_paths
+from h3run.outputs.take_names import take_name
 from h3run.outputs.workspace import Workspace
 from h3run.progress import Progress, cancellable, log, silent
+from h3run.record.differences import model_identity
 from h3run.record.record import Record, Request
 from h3run.routing.patch import DEFAULT_PATCH, Patch, load_patch
 from h3run.runner.chain import Chain
 from h3run.runner.distributed import distributed
 from h3run.runner.failures import explaining_failures
-from h3run.runner.joining import SoundJoiner, publish, shown_frames_of
+from h3run.runner.joining import SoundJoiner, publish
 from h3run.runner.one_pass import OnFrames, load_for
 from h3run.runner.recording import build_of, record_of, with_passes
 from h3run.runner.request import PassRequest, request_of
@@ -87,6 +89,7 @@ class Runner:
         as_found = {path: signature(path) for path in weights.files.named.values()}
         sources, lora_sources = open_sources(weights, progress), open_loras(weights)  # before the far longer hashing
         self.build = build_of(weights, weights.identify(progress), self._patch, self.card, hardware, chosen_profile)
+        self.identity = model_identity(self.build, **self.shifts)
         description = Description(
             configs=replace(weights.configs, **self.shifts),
             sources=sources,
@@ -134,6 +137,7 @@ class Runner:
         out: str | Path | None = None,
         *,
         at: float | None = None,
+        allow_different_weights: bool = False,
         overwrite: bool = False,
         save_latents: bool = False,
         embed_record: bool = False,
@@ -143,14 +147,27 @@ class Runner:
         cancel: Event | None = None,
         **overrides: Any,
     ) -> Run:
-        """Keep a video's frames before `at` seconds, and go on with a timeline. With no actions it is a retake."""
+        """Keep a video's frames before `at` seconds, and go on with a timeline. With no actions it is a retake.
+
+        It is refused if another model than this runner's made the video, unless `allow_different_weights`.
+        """
         video = video.video if isinstance(video, Run) else Path(video).expanduser()
-        shot = _warned(take(video, at, timeline, self.card.defaults, self.has_turbo, strict, **overrides))
-        [path] = take_paths(video, [], out)
+        shot = take(video, at, timeline, self.card.defaults, self.has_turbo, strict, **overrides)
+        shot = _warned(replace(shot, model={}) if allow_different_weights else shot)
+        saving = Saving(overwrite, save_latents, embed_record, reuse=reuse)
+        _, [path] = self.take_paths(shot, [], out, overwrite)
+        destination = self.destination(shot, path, saving)
         for note in shot.notes:
             log.warning(note)
-        saving = Saving(overwrite, save_latents, embed_record, reuse=reuse)
-        return self.make(shot, self.destination(shot, path, saving), progress=progress, cancel=cancel)
+        return self.make(shot, destination, progress=progress, cancel=cancel)
+
+    def take_paths(
+        self, shot: Shot, seeds: Sequence[int], out: str | Path | None, overwrite: bool
+    ) -> tuple[Path, list[Path]]:
+        """A take's name, and its video for each seed. Unless `out` names it, it has the first number that is free."""
+        assert shot.kept
+        name = take_name(shot.kept.video, out, self._asked(shot), bool(seeds), overwrite)
+        return name, video_paths([name.stem], seeds, name)
 
     def render(
         self,
@@ -203,11 +220,13 @@ class Runner:
     def destination(self, shot: Shot, path: Path, saving: Saving, inputs: Collection[Path] = ()) -> Destination | Run:
         """Refuses what can be refused before loading. Gives a `Run` if the video is there already and is to be kept."""
         destination = shot.destination(self._asked(shot), path, saving, inputs)
+        shot.require_model(self.identity)
         if destination.check():
             return destination.keep()
-        if shot.timeline.clauses:  # those that keys make are never too short
+        if shot.has_written_clauses:  # those that keys make are never too short
             with errors_in(path):
-                request_of(self.model, shot)
+                for index in range(shot.plan.passes):
+                    request_of(self.model, shot, index)
         return destination
 
     def make(
@@ -260,7 +279,7 @@ class Runner:
         plan, actions, joiner = shot.plan, actions_of(shot.plan), SoundJoiner(shot.plan)
         with explaining_failures(cancel):
             for index, (stored, frames) in enumerate(chain.passes_with_frames(shot)):
-                shown, told = shown_frames_of(plan, index), actions[slice(*plan.new_frames(index))]
+                shown, told = plan.chain[index].shown, actions[slice(*plan.new_frames(index))]
                 yield stored, Video(frames[shown.start : shown.stop], joiner.add(stored), stored.made.sample_rate, told)
 
     def _asked(self, shot: Shot) -> Record:

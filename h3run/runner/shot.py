@@ -1,27 +1,29 @@
-"""A shot: all that decides one video, besides the machine. Imports no torch."""
+"""A shot: a whole video's timeline, the model that must make it, and any frames that are kept. Imports no torch."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from h3run.documents import errors_in
+from h3run.documents import errors_in, validate
 from h3run.errors import InputError
 from h3run.media.prefix import Kept
 from h3run.outputs.destination import Destination, Saving
 from h3run.record.record import Parent, Record
 from h3run.record.run_files import RunFiles
 from h3run.schedule import grid
+from h3run.schedule.editing import with_cues
 from h3run.schedule.explain import describe_losses
 from h3run.schedule.first_frame import Size, check_first_frame, first_frame_notes, load_first_frame
 from h3run.schedule.plan import Plan
-from h3run.schedule.planner import checked_length, plan, refuse_lost_input
+from h3run.schedule.planner import plan_from, refuse_lost_input
 from h3run.schedule.reading import TimelineSource, load_timeline, place_of
-from h3run.schedule.timeline import Defaults, Picture, Timeline
+from h3run.schedule.sections import Section, sections_of
+from h3run.schedule.timeline import Cue, Defaults, Picture, Timeline
 
 _MP4_BYTES_PER_PIXEL = 0.4  # in the passes and again in the video: twice what real footage takes
 _PASS_BYTES_PER_ROW = 400
@@ -31,19 +33,21 @@ _PASS_BYTES_PER_ROW = 400
 class Shot:
     """It is planned, and its image decoded, only when that is asked for. So a batch of thousands starts at once."""
 
-    timeline: Timeline  # with its size and steps filled in
+    timeline: Timeline  # of the whole video, with its size and steps filled in
     place: str | None = None  # where it is written, for messages
     meta: Any = None
     kept: Kept | None = None
     parent: Parent | None = None
+    model: Mapping[str, Any] = field(default_factory=dict)  # the parts of a `model_identity` that it must be made by
     notes: tuple[str, ...] = ()
-    most_frames: int | None = None
+    recorded_plan: Plan | None = None  # of a video that is made again
 
     def check(self, strict: bool = False, check_image: Callable[..., None] = check_first_frame) -> "Shot":
         """Refuse what can be refused without the model. Unless `strict`, this is far quicker than planning."""
         with errors_in(self.place):
-            frames = checked_length(self.timeline, self.kept_frames).pass_frames
-            if self.timeline.prompt is None:
+            sections = sections_of(self.timeline, self.kept_frames)
+            frames = min(section.length.pass_frames for section in sections)
+            if sections[0].prompt is None:
                 raise InputError('a prompt is needed: add "prompt" to the timeline, or give `prompt`', "prompt")
             check_image(self._picture, self.size)
             if frames < grid.LEAST_DECODED_FRAMES:
@@ -56,22 +60,40 @@ class Shot:
     def with_seed(self, seed: int | None) -> "Shot":
         if seed is None:
             return self
-        other = replace(self, timeline=load_timeline(self.timeline, seed=seed))
+        if self.kept:
+            timeline = with_cues(self.timeline, [validate(Cue, {"at": 0, "seed": seed})], self.kept.frames)
+        else:
+            timeline = load_timeline(self.timeline, seed=seed)
+        other = replace(self, timeline=timeline)
         vars(other)["first_frame"] = self.first_frame  # a large photo is slow to decode again
         return other
 
     @cached_property
+    def sections(self) -> list[Section]:
+        return sections_of(self.timeline, self.kept_frames)
+
+    @cached_property
     def plan(self) -> Plan:
-        planned = plan(self.timeline, kept_frames=self.kept_frames)
-        return planned.model_copy(
-            update={"num_frames": min(self.most_frames or planned.num_frames, planned.num_frames)}
-        )
+        return self.recorded_plan or plan_from(self.timeline, self.kept_frames)
 
     @cached_property
     def first_frame(self) -> Image.Image:
         """As the model sees it. In a take it is the last frame that is kept."""
         with errors_in(self.place):
             return load_first_frame(self._picture, self.size)
+
+    @property
+    def prompt(self) -> str | None:
+        """With `seed`, that of the first frame that is made."""
+        return self.sections[0].prompt
+
+    @property
+    def seed(self) -> int:
+        return self.sections[0].seed
+
+    @property
+    def has_written_clauses(self) -> bool:
+        return any(section.actions.clauses for section in self.sections)
 
     @property
     def size(self) -> Size:
@@ -95,8 +117,16 @@ class Shot:
     def disk_bytes(self) -> int:
         """A generous guess at the finished video and its passes."""
         pixels = self.size[0] * self.size[1]
-        rows = self.plan.passes * self.plan.slots_in_pass * pixels // grid.ROW_PIXELS**2
+        rows = sum(grid.slot_count(it.pass_frames) for it in self.plan.chain) * pixels // grid.ROW_PIXELS**2
         return int(self.plan.num_frames * pixels * _MP4_BYTES_PER_PIXEL + rows * _PASS_BYTES_PER_ROW)
+
+    def require_model(self, identity: Mapping[str, Any]) -> None:
+        if differing := [f"`{name}`" for name, own in self.model.items() if identity[name] != own]:
+            raise InputError(
+                f"the video was made with other settings or files for {' and '.join(differing)}. Give those that its "
+                "record names, or give `allow_different_weights` to go on with these",
+                "allow_different_weights",
+            )
 
     def destination(self, asked: Record, video: Path, saving: Saving, inputs: Collection[Path] = ()) -> Destination:
         inputs, original = inputs or image_paths([self]), self.kept.video if self.kept else None

@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from h3run.schedule import grid
 from h3run.schedule.keys import OPPOSED, cancelled_keys, parse_keys
-from h3run.schedule.plan import Loss, Plan, Slot
+from h3run.schedule.plan import Loss, Plan, PlannedPass, Slot
 
 _EXAMPLES_OF_A_LOSS = 4
 _ONLY_AT_A_CHANGE = {"shift", "rollover"}
@@ -20,6 +20,11 @@ def fold(slots: Sequence[Slot]) -> list[list[Slot]]:
         return slot.clause, slot.pooled, slot.source, set(slot.losses) - _ONLY_AT_A_CHANGE, mixed
 
     return [list(run) for _, run in groupby(slots, key=story)]
+
+
+def new_prompts(plan: Plan) -> list[PlannedPass]:
+    """The first pass, and each whose prompt is not that of the one before."""
+    return [next(run) for _, run in groupby(plan.chain, lambda planned: planned.prompt)]
 
 
 def slot_names(plan: Plan, slots: Sequence[Slot]) -> str:

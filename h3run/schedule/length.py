@@ -6,7 +6,7 @@ from h3run import limits
 from h3run.errors import InputError
 from h3run.schedule import grid
 from h3run.schedule.presses import presses_of, seconds
-from h3run.schedule.timeline import Timeline
+from h3run.schedule.timeline import Actions
 
 _SLIGHTLY_OVER_FRAMES = 12
 
@@ -56,38 +56,38 @@ class Length:
         return notes
 
 
-def end_seconds(timeline: Timeline) -> float:
+def end_seconds(actions: Actions) -> float:
     """Where a timeline of segments, frames or slots ends."""
-    if timeline.segments:
-        return seconds(max(segment.end for segment in timeline.segments), timeline.unit, timeline.fps)
-    return seconds(len(timeline.frames or timeline.slots or []), timeline.level, timeline.fps)
+    if actions.segments:
+        return seconds(max(segment.end for segment in actions.segments), actions.unit, actions.fps)
+    return seconds(len(actions.frames or actions.slots or []), actions.level, actions.fps)
 
 
-def length_of(timeline: Timeline) -> Length:
-    if listed := timeline.slots or timeline.clauses:
-        return _listed_slots(timeline, len(listed))
-    if timeline.segments and timeline.unit == "slots":
-        slots = _within_one_pass(int(max(segment.end for segment in timeline.segments)), "segments")
-        frames = timeline.num_frames or grid.slot_start(grid.valid_slot_counts(max(slots, grid.TRAINED_SLOTS))[-1])
+def length_of(actions: Actions) -> Length:
+    if listed := actions.slots or actions.clauses:
+        return _listed_slots(actions, len(listed))
+    if actions.segments and actions.unit == "slots":
+        slots = _within_one_pass(int(max(segment.end for segment in actions.segments)), "segments")
+        frames = actions.num_frames or grid.slot_start(grid.valid_slot_counts(max(slots, grid.TRAINED_SLOTS))[-1])
         if slots > grid.slot_count(frames):
             raise InputError(
                 f"the segments run to slot {slots}, but num_frames {frames} has {grid.slot_count(frames)} slots. "
                 f"The nearest length that holds them is {grid.slot_start(grid.valid_slot_counts(slots)[-1])} frames"
             )
         return Length(frames, grid.slot_start(slots), frames)
-    if timeline.segments or timeline.frames:
-        return _timed(timeline)
-    if timeline.duration is not None:
-        frames = max(1, grid.frame_from(timeline.duration))
+    if actions.segments or actions.frames:
+        return _timed(actions)
+    if actions.duration is not None:
+        frames = max(1, grid.frame_from(actions.duration))
         return Length(frames, frames, passes=grid.passes_for(frames))
-    frames = timeline.num_frames or grid.TRAINED_FRAMES
+    frames = actions.num_frames or grid.TRAINED_FRAMES
     return Length(frames, frames, frames)
 
 
-def length_after_a_cut(timeline: Timeline) -> Length:
+def length_after_a_cut(actions: Actions) -> Length:
     """One kept frame, and then only as many as the actions last. Slot 0 is the kept frame's."""
-    alone = length_of(timeline)
-    fills_a_pass = counts_slots(timeline) or not (timeline.segments or timeline.frames or timeline.duration)
+    alone = length_of(actions)
+    fills_a_pass = actions.counts_slots or not (actions.segments or actions.frames or actions.duration)
     frames = alone.input_frames if fills_a_pass else alone.input_frames + 1
     if frames == 1:
         raise InputError("slot 0 is the last frame that is kept, so these segments add no frame")
@@ -96,8 +96,10 @@ def length_after_a_cut(timeline: Timeline) -> Length:
     return Length(frames, frames, passes=grid.passes_for(frames), lead_frames=1)
 
 
-def counts_slots(timeline: Timeline) -> bool:
-    return bool(timeline.slots or timeline.clauses or (timeline.segments and timeline.unit == "slots"))
+def keeps_last_state(actions: Actions, length: Length) -> bool:
+    """Whether "5 seconds" means "to the end": the video is only part of a slot longer."""
+    in_seconds = bool(actions.segments) and actions.unit == "seconds"
+    return in_seconds and actions.pooled_by == "snap" and length.input_frames >= length.slot_starts()[-2]
 
 
 def _within_one_pass(slots: int, level: str) -> int:
@@ -109,12 +111,12 @@ def _within_one_pass(slots: int, level: str) -> int:
     return slots
 
 
-def _listed_slots(timeline: Timeline, slots: int) -> Length:
-    found = f"{timeline.level} has {slots} entries"
-    valid = grid.valid_slot_counts(_within_one_pass(slots, timeline.level))
-    if timeline.num_frames and slots != grid.slot_count(timeline.num_frames):
+def _listed_slots(actions: Actions, slots: int) -> Length:
+    found = f"{actions.level} has {slots} entries"
+    valid = grid.valid_slot_counts(_within_one_pass(slots, actions.level))
+    if actions.num_frames and slots != grid.slot_count(actions.num_frames):
         raise InputError(
-            f"{found}, but num_frames {timeline.num_frames} needs {grid.slot_count(timeline.num_frames)}. "
+            f"{found}, but num_frames {actions.num_frames} needs {grid.slot_count(actions.num_frames)}. "
             f"Without num_frames, the nearest valid count is {grid.either(valid)}"
         )
     if valid != [slots]:
@@ -123,18 +125,18 @@ def _listed_slots(timeline: Timeline, slots: int) -> Length:
     return Length(frames, frames, frames)
 
 
-def _timed(timeline: Timeline) -> Length:
-    end = end_seconds(timeline)
+def _timed(actions: Actions) -> Length:
+    end = end_seconds(actions)
     if end > limits.VIDEO_SECONDS:
         raise InputError(f"the timeline lasts {end:g} s, and the limit is an hour ({limits.VIDEO_SECONDS} s)")
-    last_start = max((press.start for press in presses_of(timeline)), default=0.0)  # even the briefest has a frame
+    last_start = max((press.start for press in presses_of(actions)), default=0.0)  # even the briefest has a frame
     frames = max(grid.frame_from(end), grid.frame_around(last_start) + 1)
-    if timeline.num_frames is None:
+    if actions.num_frames is None:
         return Length(max(frames, grid.TRAINED_FRAMES), frames, passes=grid.passes_for(frames))
-    if frames > timeline.num_frames or (timeline.frames and frames != timeline.num_frames):
+    if frames > actions.num_frames or (actions.frames and frames != actions.num_frames):
         raise InputError(
-            f"the timeline has {frames} frames at 24 fps ({end:.2f} s), but num_frames is {timeline.num_frames}. "
+            f"the timeline has {frames} frames at 24 fps ({end:.2f} s), but num_frames is {actions.num_frames}. "
             f"The nearest valid length is {grid.either(grid.valid_frame_counts(frames))}; "
             "without num_frames, the video fits the timeline"
         )
-    return Length(timeline.num_frames, frames, timeline.num_frames)
+    return Length(actions.num_frames, frames, actions.num_frames)

@@ -36,14 +36,38 @@ class Slot(BaseModel):
     """States of one hand that found no slot here. "" is a pause."""
 
     @property
-    def repeats_join(self) -> bool:
-        """Whether this slot only repeats the last frame of the pass before."""
-        return self.slot == 0 and self.pass_index > 0
-
-    @property
     def lost_input(self) -> list[Loss]:
         """The losses that give the model a state that was not asked for, or keep one from it."""
         return [loss for loss in self.losses if loss in LOST_INPUT]
+
+    def until(self, frame: int) -> "Slot":
+        """Without its frames from that one on."""
+        start, end = self.frames
+        cut = {"frames": (start, frame), "raw": self.raw and self.raw[: frame - start]}
+        return self if end <= frame else self.model_copy(update=cut)
+
+
+class PlannedPass(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    frames: tuple[int, int]
+    """The video's frames that come from it, end excluded. Unless it is the first, it starts on the one before."""
+    pass_frames: int
+    """How many it makes, shown or not."""
+    slots: tuple[int, int]
+    """Its places in the plan's `slots` and `clauses`."""
+    prompt: str | None
+    seed: int
+    is_at_a_cue: bool
+
+    @property
+    def start(self) -> int:
+        return max(self.frames[0] - 1, 0)
+
+    @property
+    def shown(self) -> range:
+        """Its `frames`, counted within the pass."""
+        return range(self.frames[0] - self.start, self.frames[1] - self.start)
 
 
 class Plan(BaseModel):
@@ -55,35 +79,36 @@ class Plan(BaseModel):
     """Of the whole video."""
     passes: int
     pass_frames: int
+    """Of the first pass."""
     padding_frames: int
     """Frames after the timeline's end."""
+    chain: list[PlannedPass]
     clauses: list[str]
     slots: list[Slot]
     notes: list[str]
     kept_frames: int = Field(0, exclude_if=lambda frames: not frames)
     """Of another video, which this one goes on from. The first pass starts on the last of them."""
+    kept_slots: list[Slot] = Field([], exclude=True)
+    """What those frames were told, as far as that is known."""
 
     @property
     def slots_in_pass(self) -> int:
         return grid.slot_count(self.pass_frames)
 
     def clauses_of(self, pass_index: int) -> list[str]:
-        return self.clauses[pass_index * self.slots_in_pass : (pass_index + 1) * self.slots_in_pass]
-
-    def pass_start(self, pass_index: int) -> int:
-        """The video's frame that a pass starts on."""
-        return max(self.kept_frames - 1, 0) + grid.PASS_STRIDE * pass_index
+        return self.clauses[slice(*self.chain[pass_index].slots)]
 
     def new_frames(self, pass_index: int) -> tuple[int, int]:
-        """The video's frames that come from a pass, end excluded."""
-        start = self.pass_start(0)
-        first, end = grid.new_frames(pass_index, self.passes, self.num_frames - start)
-        return max(start + first, self.kept_frames), start + end
+        return self.chain[pass_index].frames
 
     def shown_slots(self) -> list[Slot]:
-        """The slots that tile the new frames. The last may reach past the video's end."""
-        new = range(self.kept_frames, self.num_frames)
-        return [slot for slot in self.slots if not slot.repeats_join and slot.frames[0] in new]
+        """The slots that tile the frames. The last may reach past the video's end."""
+        shown = list(self.kept_slots)
+        for planned in self.chain:
+            first, end = planned.frames
+            own = [slot for slot in self.slots[slice(*planned.slots)] if first <= slot.frames[0] < end]
+            shown += own if end == self.num_frames else [slot.until(end) for slot in own]
+        return shown
 
     def frame_slots(self) -> list[Slot | None]:
         """Each frame's slot. None where there is no clause, or none is known."""

@@ -1,22 +1,19 @@
-"""Timeline to plan."""
+"""Timeline to plan: the one way by which a shot becomes passes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby
 
-from h3run import limits
 from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.schedule import grid
+from h3run.schedule.editing import after_unknown_frames
 from h3run.schedule.explain import describe_lost_input
-from h3run.schedule.keys import NO_KEYS, PRESETS, cancelled_keys, clause_for, clean_keys, format_keys, parse_keys
-from h3run.schedule.length import Length, counts_slots, end_seconds, length_after_a_cut, length_of
-from h3run.schedule.plan import Plan, Slot
-from h3run.schedule.pooling import Pooled, pool_max, pool_snap
-from h3run.schedule.presses import Press, close_rollover, presses_of
+from h3run.schedule.length import keeps_last_state
+from h3run.schedule.plan import Plan, PlannedPass, Slot
 from h3run.schedule.reading import TimelineSource, load_timeline, place_of
-from h3run.schedule.spans import Span, spans_of
-from h3run.schedule.timeline import Pooling, Timeline
+from h3run.schedule.sections import Section, sections_of
+from h3run.schedule.slots import Keys
+from h3run.schedule.timeline import Timeline
 
 
 def plan(timeline: TimelineSource, *, strict: bool = False, kept_frames: int = 0) -> Plan:
@@ -26,148 +23,82 @@ def plan(timeline: TimelineSource, *, strict: bool = False, kept_frames: int = 0
     """
     loaded = timeline if isinstance(timeline, Timeline) else load_timeline(timeline)
     with errors_in(place_of(timeline)):
-        result = _plan(loaded, kept_frames)
+        result = plan_from(after_unknown_frames(loaded, kept_frames) if kept_frames else loaded, kept_frames)
         if strict:
             refuse_lost_input(result)
     return result
 
 
-def checked_length(timeline: Timeline, kept_frames: int = 0) -> Length:
-    """Refuses all that planning would, in a small part of its time."""
-    length = length_after_a_cut(timeline) if kept_frames else length_of(timeline)
-    if timeline.width and timeline.height:
-        with errors_in(None, "width"):
-            length.check_size(timeline.width, timeline.height)
-    if timeline.segments and timeline.unit == "slots":
-        presses_of(timeline)  # the other units' lengths needed them
-    if kept_frames + length.video_frames - length.lead_frames > limits.VIDEO_SECONDS * grid.FPS:
-        raise InputError(f"the whole video would be longer than the limit, an hour ({limits.VIDEO_SECONDS} s)")
-    return length
-
-
-def _plan(timeline: Timeline, kept_frames: int) -> Plan:
-    length, pooling = checked_length(timeline, kept_frames), _pooling(timeline)
-    if timeline.clauses is not None:
-        slots = [
-            Slot(slot=index, pass_index=0, frames=(grid.slot_start(index), grid.slot_start(index + 1)), clause=clause)
-            for index, clause in enumerate(timeline.clauses)
-        ]
-    else:
-        slots = _key_slots(timeline, length, pooling)
-    if start := kept_frames - length.lead_frames:
-        slots = [it.model_copy(update={"frames": (start + it.frames[0], start + it.frames[1])}) for it in slots]
+def plan_from(timeline: Timeline, kept_frames: int) -> Plan:
+    """The passes of a whole video's timeline that follow its kept frames, where it has a cue."""
+    sections, chain, notes = sections_of(timeline, kept_frames), list[PlannedPass](), list[str]()
+    slots: list[Slot] = []
+    for _, sharing in groupby(sections, lambda section: section.actions_first):
+        keys = Keys(own_sections := list(sharing))
+        for section in own_sections:
+            own = keys.slots(section, len(chain))
+            chain += _passes(section, len(slots), len(own))
+            slots += own
+        notes += _notes_on_actions(own_sections, slots)
+    first, last = sections[0], sections[-1]
     return Plan(
-        level=timeline.level,
-        pooling=pooling,
-        num_frames=start + length.video_frames,
-        passes=length.passes,
-        pass_frames=length.pass_frames,
-        padding_frames=length.video_frames - length.input_frames,
+        level=first.actions.level,
+        pooling=first.actions.pooled_by,
+        num_frames=last.end,
+        passes=len(chain),
+        pass_frames=first.length.pass_frames,
+        padding_frames=last.length.video_frames - last.length.input_frames,
+        chain=chain,
         clauses=[slot.clause for slot in slots],
         slots=slots,
-        notes=[*_padding_notes(timeline, length), *length.notes()],
+        notes=[*_padding_notes(last), *_length_notes(sections), *notes],
         kept_frames=kept_frames,
     )
 
 
-def _pooling(timeline: Timeline) -> Pooling | None:
-    if timeline.frames:
-        return timeline.pooling or "max"
-    return (timeline.pooling or "snap") if timeline.segments else None
+def _passes(section: Section, first_slot: int, slots: int) -> Iterator[PlannedPass]:
+    length, each = section.length, slots // section.length.passes
+    for index in range(length.passes):
+        first, end = grid.new_frames(index, length.passes, length.video_frames)
+        yield PlannedPass(
+            frames=(max(section.start + first, section.first), section.start + end),
+            pass_frames=length.pass_frames,
+            slots=(first_slot + index * each, first_slot + (index + 1) * each),
+            prompt=section.prompt_of(index),
+            seed=grid.pass_seed(section.seed, index, section.first),
+            is_at_a_cue=bool(section.first) and not index,
+        )
 
 
-def _keeps_last_state(timeline: Timeline, length: Length) -> bool:
-    """Whether "5 seconds" means "to the end": the video is only part of a slot longer."""
-    in_seconds = bool(timeline.segments) and timeline.unit == "seconds"
-    return in_seconds and _pooling(timeline) == "snap" and length.input_frames >= length.slot_starts()[-2]
-
-
-def _padding_notes(timeline: Timeline, length: Length) -> list[str]:
-    padding = length.video_frames - length.input_frames
-    if not padding:
+def _padding_notes(section: Section) -> list[str]:
+    length = section.length
+    if not (padding := length.video_frames - length.input_frames):
         return []
-    filling = "its last state is kept" if _keeps_last_state(timeline, length) else "the man stands still"
+    filling = "its last state is kept" if keeps_last_state(section.actions, length) else "the man stands still"
     return [
         f"The timeline ends at {length.input_frames / grid.FPS:.2f} s (frame {length.input_frames}) and the video "
         f"has {length.video_frames} frames: {filling} for the {padding} frames of padding."
     ]
 
 
-def _key_slots(timeline: Timeline, length: Length, pooling: Pooling | None) -> list[Slot]:
-    starts = length.slot_starts()
-    if timeline.preset:
-        keys = parse_keys(PRESETS[timeline.preset])
-        return list(_slots([Pooled(keys, "input") for _ in starts[1:]], length, None))
-
-    presses = presses_of(timeline)
-    if counts_slots(timeline):
-        return list(_slots(pool_max(_padded_spans(presses, timeline, length, 0), starts), length, None))
-
-    lead = length.lead_frames
-    starts, asked = [start - lead for start in starts[lead:]], _padded_spans(presses, timeline, length, lead)
-    if pooling == "max":
-        pooled = pool_max(asked, starts)
-    else:
-        closed, rollovers = close_rollover(presses)
-        spans = _padded_spans(closed, timeline, length, lead)
-        pooled = pool_snap(spans, rollovers, starts, length.video_frames - lead)
-    frame_keys = _frame_keys(asked)
-    if lead:  # the kept frame takes the state that follows it
-        pooled, frame_keys = [Pooled(pooled[0].keys, pooled[0].source), *pooled], [frame_keys[0], *frame_keys]
-    return list(_slots(pooled, length, frame_keys))
+def _length_notes(sections: Sequence[Section]) -> list[str]:
+    if len(sections) == 1:
+        return sections[0].length.notes()
+    odd = (note for it in sections if it.length.pass_frames != grid.TRAINED_FRAMES for note in it.length.notes())
+    passes = sum(section.length.passes for section in sections)
+    return [*dict.fromkeys(odd), f"The video is chained from {passes} passes, since each cue starts one."]
 
 
-def _padded_spans(presses: Sequence[Press], timeline: Timeline, length: Length, lead: int) -> list[Span]:
-    """On the timeline's clock, which starts `lead` frames into the first pass."""
-    spans = spans_of(presses, end_seconds(timeline), hold=timeline.gaps == "hold")
-    last, end = spans[-1] if spans else Span(0, 0, NO_KEYS, "gap"), length.slot_starts()[-1] - lead
-    if last.end >= end:
-        return spans
-    if last.end >= length.video_frames - lead or _keeps_last_state(timeline, length):
-        return [*spans, replace(last, start=last.end, end=end, source="gap" if last.source == "gap" else "held")]
-    return [*spans, Span(last.end, end, NO_KEYS, "gap")]
-
-
-def _frame_keys(spans: Sequence[Span]) -> list[str]:
-    frames = [NO_KEYS] * spans[-1].end
-    for span in spans:
-        shared = frames[span.start]
-        frames[span.start : span.end] = [span.keys] * (span.end - span.start)
-        frames[span.start] |= shared
-    return [format_keys(keys) for keys in frames]
-
-
-def _slots(states: Sequence[Pooled], length: Length, frame_keys: list[str] | None) -> Iterator[Slot]:
-    def slot(pass_index: int, index: int, start: int, end: int, state: Pooled, losses: bool = True) -> Slot:
-        cleaned, found = clean_keys(state.keys), set(state.losses)
-        if cancelled_keys(state.keys):
-            found.add("conflict")
-        if "F" in state.keys - cleaned:
-            found.add("ignored")
-        if state.dropped:
-            found.add("dropped")
-        return Slot(
-            slot=index,
-            pass_index=pass_index,
-            frames=(start, end),
-            raw=frame_keys and frame_keys[start:end],
-            pooled=format_keys(state.keys),
-            keys=format_keys(cleaned),
-            source=state.source,
-            clause=clause_for(cleaned),
-            losses=sorted(found) if losses else [],
-            shift_frames=state.shift_frames if losses else None,
-            rollover_seconds=state.rollover_seconds if losses else None,
-            dropped=list(map(format_keys, state.dropped)) if losses and state.dropped else None,
-        )
-
-    new_slots_in_pass = grid.slot_count(length.pass_frames) - 1
-    yield slot(0, 0, 0, 1, states[0])
-    for position, (start, end) in enumerate(pairwise(length.slot_starts()[1:])):
-        pass_index, index = divmod(position, new_slots_in_pass)
-        if pass_index and not index:
-            yield slot(pass_index, 0, start - 1, start, states[position], losses=False)
-        yield slot(pass_index, index + 1, start, end, states[position + 1])
+def _notes_on_actions(sections: Sequence[Section], slots: Sequence[Slot]) -> Iterator[str]:
+    """What of some actions is not told: those that a later cue's replace, and written clauses that found no slot."""
+    first, last = sections[0], sections[-1]
+    if last.is_cut_short:
+        yield f"From {last.end / grid.FPS:.2f} s on, a cue's own actions replace those before it."
+    told = {slot.clause for slot in slots} if first.actions.clauses else set()
+    for index, clause in enumerate(first.actions.clauses or ()):
+        if clause not in told and first.first < first.origin + grid.slot_start(index + 1) <= last.end:
+            told.add(clause)
+            yield f"After a cue, no slot is left for the clause {clause!r}."
 
 
 def refuse_lost_input(result: Plan) -> None:

@@ -11,8 +11,9 @@ from matplotlib.patches import Patch
 from h3run.errors import InputError
 from h3run.files import whole_file
 from h3run.schedule import grid
+from h3run.schedule.explain import new_prompts
 from h3run.schedule.keys import KEYS, MOTIONS, PANS, TILTS, keys_by_clause
-from h3run.schedule.plan import Loss, Plan, Slot
+from h3run.schedule.plan import Loss, Plan, PlannedPass, Slot
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MEANINGS = MOTIONS | PANS | TILTS | {"F": "sharply"}
@@ -22,7 +23,9 @@ _LOSS_COLOURS: dict[Loss, str] = {
     **dict.fromkeys(("duration", "ignored"), "#e08a00"),
     **dict.fromkeys(("rollover", "shift"), "#7a5cc4"),
 }
-_MOST_GRID_LINES = 400
+_PROMPT = "#fbe7b5"
+_MOST_GRID_LINES, _MOST_PROMPTS = 400, 40
+_PROMPT_END = 45  # characters at each end of a long prompt: an event is at its end
 
 Bar = tuple[int, int]  # first frame, and frames
 
@@ -35,7 +38,9 @@ def plot_plan(plan: Plan, path: Path) -> None:
         raise InputError("a plot shows keys, and this timeline's clauses are not made of keys")
     losses = [loss for loss in _LOSS_COLOURS if any(loss in slot.losses for slot in slots)]
 
-    figure = Figure(figsize=(min(10 + plan.passes, 24), 4.2 + 0.3 * len(losses)), dpi=110, layout="constrained")
+    prompts = new_prompts(plan) if len(new_prompts(plan)) > 1 else []
+    height = 4.2 + 0.3 * (len(losses) + len(prompts[:_MOST_PROMPTS]))
+    figure = Figure(figsize=(min(10 + plan.passes, 24), height), dpi=110, layout="constrained")
     axes = figure.subplots()
     _draw_grid(axes, plan, slots)
     for lane, key in enumerate(KEYS):
@@ -45,6 +50,8 @@ def plot_plan(plan: Plan, path: Path) -> None:
         axes.broken_barh(bars, (lane - 0.25, 0.5), facecolor=_LOSS_COLOURS[loss], edgecolor=_LOSS_COLOURS[loss])
 
     lanes = [f"{_MEANINGS[key]}  {key}" for key in KEYS] + [f"loss: {loss}" for loss in losses]
+    _draw_prompts(axes, len(lanes), prompts, plan.num_frames)
+    lanes += [f"prompt at {planned.frames[0] / grid.FPS:.2f} s" for planned in prompts[:_MOST_PROMPTS]]
     axes.set_yticks(range(len(lanes)), lanes)
     axes.set_ylim(len(lanes) - 0.5, -0.5)
     axes.hlines([lane + 0.5 for lane in range(len(lanes))], 0, plan.num_frames, colors="#e3e6ea", linewidths=0.6)
@@ -63,7 +70,7 @@ def _draw_grid(axes: Axes, plan: Plan, slots: list[Slot]) -> None:
     full_height = axes.get_xaxis_transform()
     if len(slots) <= _MOST_GRID_LINES:
         axes.vlines([slot.frames[0] for slot in slots], 0, 1, transform=full_height, colors="#d5d9df", linewidths=0.6)
-        joins = [slot.frames[1] for slot in plan.slots if slot.repeats_join]
+        joins = [planned.frames[0] for planned in plan.chain[1:]]
         axes.vlines(joins, 0, 1, transform=full_height, colors="black", linewidths=0.8, linestyles="dashed")
     if plan.padding_frames:
         axes.axvspan(plan.num_frames - plan.padding_frames, plan.num_frames, fill=False, hatch="//", color=_HELD)
@@ -77,8 +84,19 @@ def _draw_grid(axes: Axes, plan: Plan, slots: list[Slot]) -> None:
         top.tick_params(length=0)
     else:
         passes = range(0, plan.passes, max(1, plan.passes // 20))
-        top.set_ticks([index * grid.PASS_STRIDE + (index > 0) for index in passes], [str(index) for index in passes])
+        top.set_ticks([plan.chain[index].frames[0] for index in passes], [str(index) for index in passes])
     top.set_xlabel("slot" if plan.passes == 1 else "pass")
+
+
+def _draw_prompts(axes: Axes, first_lane: int, prompts: list[PlannedPass], frames: int) -> None:
+    """A lane for each, so that the words have room however few its frames are."""
+    ends = [*(planned.frames[0] for planned in prompts[1:]), frames]
+    for lane, (planned, end) in enumerate(zip(prompts[:_MOST_PROMPTS], ends, strict=False), first_lane):
+        first, words = planned.frames[0], " ".join((planned.prompt or "").split())
+        axes.broken_barh([(first, end - first)], (lane - 0.4, 0.8), facecolor=_PROMPT, zorder=3)
+        words = words if len(words) <= 2 * _PROMPT_END else f"{words[:_PROMPT_END]} … {words[-_PROMPT_END:]}"
+        x, side = (first, "left") if first < frames / 2 else (end, "right")
+        axes.text(x, lane, f" {words} ", ha=side, va="center", fontsize=8, parse_math=False, clip_on=True, zorder=4)
 
 
 def _draw_key(axes: Axes, lane: int, key: str, slots: list[Slot]) -> None:

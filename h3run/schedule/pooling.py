@@ -76,7 +76,7 @@ def pool_snap(
 
     slot_of_change = {change.spans[0].start: change.boundary + 1 for change in placed[1:]}
     for rollover in rollovers:
-        frame = min(grid.frame_from(rollover.moved_to), video_frames - 1)
+        frame = min(max(grid.frame_from(rollover.moved_to), 0), video_frames - 1)
         pooled = slots[slot_of_change.get(frame, bisect_right(slot_starts, frame) - 1)]
         pooled.losses.add("rollover")
         pooled.rollover_seconds = round(rollover.moved_to - rollover.asked, 3)

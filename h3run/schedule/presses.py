@@ -1,5 +1,6 @@
 """Presses: a timeline's segments or frames on a clock of seconds, and the closing of finger rollover."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from itertools import groupby
 from h3run.errors import InputError
 from h3run.schedule import grid
 from h3run.schedule.keys import CAMERA_KEYS, MOVEMENT_KEYS, KeyState, format_keys, parse_keys
-from h3run.schedule.timeline import Timeline
+from h3run.schedule.timeline import Actions
 
 ROLLOVER_SECONDS = 0.1
 
@@ -31,24 +32,24 @@ class Rollover:
     moved_to: float
 
 
-def presses_of(timeline: Timeline) -> list[Press]:
+def presses_of(actions: Actions) -> list[Press]:
     """The presses of a timeline of segments, frames or slots."""
 
     def press(start: float, end: float, unit: str | None, keys: str, place: str) -> Press:
-        return Press(seconds(start, unit, timeline.fps), seconds(end, unit, timeline.fps), parse_keys(keys), place)
+        return Press(seconds(start, unit, actions.fps), seconds(end, unit, actions.fps), parse_keys(keys), place)
 
-    if timeline.segments:
+    if actions.segments:
         presses = [
-            press(segment.start, segment.end, timeline.unit, segment.keys, f"segments[{index}]")
-            for index, segment in enumerate(timeline.segments)
+            press(segment.start, segment.end, actions.unit, segment.keys, f"segments[{index}]")
+            for index, segment in enumerate(actions.segments)
         ]
         _refuse_overlapped_stops(presses)
         return presses
     presses, start = [], 0
-    for keys, equal in groupby(timeline.frames or timeline.slots or []):
+    for keys, equal in groupby(actions.frames or actions.slots or []):
         end = start + len(list(equal))
         if keys is not None:
-            presses.append(press(start, end, timeline.level, keys, f"{timeline.level}[{start}]"))
+            presses.append(press(start, end, actions.level, keys, f"{actions.level}[{start}]"))
         start = end
     return presses
 
@@ -77,8 +78,8 @@ def _refuse_overlapped_stops(presses: Sequence[Press]) -> None:
             last_to_end[has_keys] = press
 
 
-def close_rollover(presses: Sequence[Press]) -> tuple[list[Press], list[Rollover]]:
-    """Move each end that just misses a later start of the same hand onto that start."""
+def close_rollover(presses: Sequence[Press], cues: Sequence[float]) -> tuple[list[Press], list[Rollover]]:
+    """Move each end that just misses a later start of the same hand onto that start, but never on past a cue."""
 
     def hands_of(press: Press) -> list[KeyState]:
         return [hand for hand in starts if press.keys & hand or not press.keys]
@@ -93,8 +94,9 @@ def close_rollover(presses: Sequence[Press]) -> tuple[list[Press], list[Rollover
         ends = {hand: _nearest_later_start(press, starts[hand]) for hand in hands_of(press)}
         # Keys of one segment with nothing to roll over to let go with the rest, or a state would be made up.
         together = next((end for end in ends.values() if end is not None), press.end)
+        latest = cues[next_cue] if (next_cue := bisect_left(cues, press.end)) < len(cues) else math.inf
         for hand, own_end in ends.items():
-            end = together if own_end is None else own_end
+            end = min(together if own_end is None else own_end, latest)
             closed.append(replace(press, end=end, keys=press.keys & hand))
             if press.keys and grid.frame_from(end) != grid.frame_from(press.end):
                 rollovers.append(Rollover(press.end, end))

@@ -1,7 +1,8 @@
 """From a path, a dict or a `Timeline`, and any overrides, to a checked `Timeline`."""
 
+import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,22 @@ from typing import Any
 from h3run.documents import errors_in, lower_names, validate
 from h3run.errors import InputError
 from h3run.schedule.convert import read_any_format
+from h3run.schedule.editing import with_cues
 from h3run.schedule.formats.action_text import read_action_text
-from h3run.schedule.timeline import LEVELS, Timeline
+from h3run.schedule.timeline import LEVELS, Cue, Timeline
 
 TimelineSource = Timeline | Mapping[str, Any] | str | PathLike[str]
 
+_TIMED_TEXT = re.compile(r"(?s)\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*s?\s*:(?![0-9]+\s*:)\s*(.*)")
+
 
 def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
-    """Overrides that are not None replace the timeline's fields. `preset` or the text `actions` replaces its keys."""
+    """Overrides that are not None replace the timeline's fields. `preset` or the text `actions` replaces its keys.
+
+    `prompt_at` and `event_at` list texts such as "8: It rains.", which add to its cues.
+    """
     overrides = {name: value for name, value in overrides.items() if value is not None}
+    cues = [cue for field in ("prompt", "event") for cue in _cues_in(overrides.pop(f"{field}_at", ()), field)]
     if "actions" in overrides:
         with errors_in("`actions`"):
             overrides |= read_action_text(overrides.pop("actions")).fields
@@ -33,6 +41,9 @@ def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
             replaced.add("num_frames")
         kept = {name: value for name, value in fields.items() if name not in replaced}
         timeline = validate(Timeline, kept | overrides)
+    if "cues" not in overrides and 0 in timeline.cues_by_frame:  # or that cue would undo an override in silence
+        cues.insert(0, Cue(at=0, **{name: getattr(timeline, name) for name in overrides.keys() & {"prompt", "seed"}}))
+    timeline = with_cues(timeline, cues) if cues else timeline
     folder = Path(source).parent if isinstance(source, str | PathLike) and "first_frame" not in overrides else Path()
     return beside(timeline, folder)
 
@@ -53,6 +64,18 @@ def place_of(source: TimelineSource) -> str | None:
 
 def is_manifest(path: Path) -> bool:
     return path.suffix.lower() in (".jsonl", ".ndjson")
+
+
+def _cues_in(texts: str | Iterable[str], field: str) -> list[Cue]:
+    cues: dict[int, Cue] = {}
+    for text in [texts] if isinstance(texts, str) else texts:
+        with errors_in(f"`{field}_at` {text!r:.60}"):
+            if not (match := _TIMED_TEXT.fullmatch(text)):
+                raise InputError('should be a time in seconds, a colon and the words, as in "8: It starts to rain."')
+            cue = validate(Cue, {"at": match[1], field: match[2]})
+            if cues.setdefault(cue.frame, cue) is not cue:
+                raise InputError("another one falls on the same frame. Write them as one")
+    return list(cues.values())
 
 
 def _read_fields(path: Path) -> dict[str, Any]:

@@ -145,16 +145,7 @@ class Defaults(Document):
     steps: Steps = 50
 
 
-class Timeline(Document):
-    """What to generate. The actions come at exactly one level: preset, segments, frames, slots or clauses."""
-
-    OTHER_NAMES = MappingProxyType(
-        dict.fromkeys(("image", "image_path", "init_image"), "first_frame")
-        | dict.fromkeys(("cfg", "guidance", "guidance_scale"), "cfg_scale")
-        | dict.fromkeys(("num_steps", "num_inference_steps"), "steps")
-        | {"scene_prompt": "prompt", "action_preset": "preset", "actions": "segments", "frame_rate": "fps"}
-    )
-
+class _Settings(Document):
     json_schema: Annotated[str | None, Field(alias="$schema", exclude=True)] = None
     """For editors only."""
     prompt: Prompt | None = None
@@ -170,6 +161,11 @@ class Timeline(Document):
     """A multiple of 32: 832 unless the model has its own default."""
     height: Side | None = None
     """A multiple of 32: 480 unless the model has its own default."""
+
+
+class Actions(Document):
+    """What is done, at exactly one level: preset, segments, frames, slots or clauses."""
+
     num_frames: Annotated[int, _NUMBER, AfterValidator(_valid_pass_length)] | None = None
     """One pass of exactly this many frames, 17k+5."""
     duration: Annotated[float, Field(gt=0, le=limits.VIDEO_SECONDS), _NUMBER] | None = None
@@ -198,11 +194,15 @@ class Timeline(Document):
     def level(self) -> Level:
         return next(level for level in LEVELS if getattr(self, level) is not None)
 
-    def size(self, defaults: Defaults) -> tuple[int, int]:
-        return self.width or defaults.width, self.height or defaults.height
+    @property
+    def counts_slots(self) -> bool:
+        return bool(self.slots or self.clauses or (self.segments and self.unit == "slots"))
 
-    def with_defaults(self, defaults: Defaults) -> Self:
-        return self.model_copy(update={name: getattr(self, name) or default for name, default in defaults})
+    @property
+    def pooled_by(self) -> Pooling | None:
+        if self.frames:
+            return self.pooling or "max"
+        return (self.pooling or "snap") if self.segments else None
 
     @model_validator(mode="after")
     def _has_one_level(self) -> Self:
@@ -232,4 +232,60 @@ class Timeline(Document):
                 raise ValueError(
                     f"segments[{index}]: {self.unit} are whole numbers, not {segment.start:g} to {segment.end:g}"
                 )
+        return self
+
+
+class Cue(Document):
+    """A new pass starts here. With nothing but `at`, that is all that it does."""
+
+    OTHER_NAMES = MappingProxyType(dict.fromkeys(("time", "start", "seconds"), "at") | {"text": "prompt"})
+
+    at: Annotated[Time, Field(le=limits.VIDEO_SECONDS)]
+    """In seconds. The frame at this time is the pass's first new one."""
+    prompt: Prompt | None = None
+    """Holds from here on."""
+    event: Prompt | None = None
+    """Added to the prompt for this one pass: a spoken line, a door that slams."""
+    seed: Seed | None = None
+    """Holds from here on."""
+    actions: Actions | None = None
+    """Replace the actions from here on, as a take's do: their time 0 is the cue."""
+
+    @property
+    def frame(self) -> int:
+        return grid.frame_from(self.at)
+
+
+class Timeline(Actions, _Settings):
+    """What to generate. The actions come at exactly one level: preset, segments, frames, slots or clauses."""
+
+    OTHER_NAMES = MappingProxyType(
+        dict.fromkeys(("image", "image_path", "init_image"), "first_frame")
+        | dict.fromkeys(("cfg", "guidance", "guidance_scale"), "cfg_scale")
+        | dict.fromkeys(("num_steps", "num_inference_steps"), "steps")
+        | {"scene_prompt": "prompt", "action_preset": "preset", "actions": "segments", "frame_rate": "fps"}
+    )
+
+    cues: Annotated[list[Cue], Field(max_length=limits.CUES)] | None = None
+    """In any order. With any, the video ends where the actions end."""
+
+    @property
+    def cues_by_frame(self) -> dict[int, Cue]:
+        """In the order of their frames."""
+        return {cue.frame: cue for cue in sorted(self.cues or (), key=lambda cue: cue.at)}
+
+    def size(self, defaults: Defaults) -> tuple[int, int]:
+        return self.width or defaults.width, self.height or defaults.height
+
+    def with_defaults(self, defaults: Defaults) -> Self:
+        return self.model_copy(update={name: getattr(self, name) or default for name, default in defaults})
+
+    @model_validator(mode="after")
+    def _cues_have_their_own_frames(self) -> Self:
+        seen: dict[int, int] = {}
+        for index, cue in enumerate(self.cues or ()):
+            if (earlier := seen.setdefault(cue.frame, index)) != index:
+                raise ValueError(f"cues[{earlier}] and cues[{index}] both fall on frame {cue.frame}. Write them as one")
+            if cue.actions and not cue.frame:
+                raise ValueError(f"cues[{index}] is at 0, so its actions would replace all of the timeline's own")
         return self

@@ -15,8 +15,8 @@ from h3run.runner.shot import Shot
 from h3run.runner.take import take
 from h3run.schedule import grid
 from h3run.schedule.first_frame import pixels_sha256
-from h3run.schedule.planner import checked_length
 from h3run.schedule.reading import load_timeline
+from h3run.schedule.sections import Section, sections_of
 from h3run.schedule.timeline import Defaults, Timeline
 from h3run.server.disk import require_space
 from h3run.server.job_folder import JobFolder
@@ -31,7 +31,7 @@ _USUAL = Defaults()
 
 def admit_shot(queue: Queue, model: ModelInfo, order: ShotOrder) -> Entry:
     timeline = load_timeline(_FORWARD if order.timeline is None else order.timeline, **order.overrides)
-    if timeline.prompt is None:
+    if timeline.prompt is None and not timeline.cues:
         raise InputError("prompt: is missing", "prompt")
     if timeline.first_frame is None:
         raise InputError("input_reference: is missing. Send the image to start from", "input_reference")
@@ -50,24 +50,31 @@ def admit_take(queue: Queue, model: ModelInfo, order: TakeOrder) -> Entry:
         shot = take(parent.video, order.at, timeline, model.defaults, model.has_turbo, **order.overrides)
     except InputError as error:
         raise InputError(str(error).replace(str(parent.video), order.video), error.setting) from None
-    check_work(shot.timeline, shot.plan.kept_frames)
-    return _add(queue, model, shot, order.video, lambda it: it.write_take(parent, order.at, timeline, order.overrides))
+    check_work(shot.timeline, shot.kept_frames)
+    if not order.allow_different_weights and (identity := queue.worker_state.get("identity")):
+        shot.require_model(identity)  # until the weights are hashed, only the worker can tell, at the job's turn
+    asked = {"timeline": timeline, "at": order.at, "overrides": order.overrides}
+    asked["allow_different_weights"] = order.allow_different_weights
+    return _add(queue, model, shot, order.video, lambda folder: folder.write_take(parent, asked))
 
 
-def check_length(timeline: Timeline) -> None:
-    if (seconds := checked_length(timeline).video_frames / grid.FPS) > limits.JOB_SECONDS:
+def check_length(timeline: Timeline, kept_frames: int = 0) -> list[Section]:
+    sections = sections_of(timeline, kept_frames)
+    if (seconds := (sections[-1].end - kept_frames) / grid.FPS) > limits.JOB_SECONDS:
         raise InputError(
             f"timeline: it lasts {seconds:.0f} s, and one job is limited to {limits.JOB_SECONDS} s", "timeline"
         )
+    return sections
 
 
 def check_work(timeline: Timeline, kept_frames: int = 0) -> None:
-    check_length(timeline)
-    length, (width, height) = checked_length(timeline, kept_frames), timeline.size(_USUAL)
-    rows = length.pass_frames * width * height / (grid.TRAINED_FRAMES * _USUAL.width * _USUAL.height)
+    (width, height), work = timeline.size(_USUAL), 0.0
     steps = (timeline.steps or _USUAL.steps) / _USUAL.steps * (1 if timeline.cfg_scale == 1 else 2)
-    # About two fifths of a usual step is attention, which grows with the square of the rows.
-    if (work := length.passes * steps * (0.6 * rows + 0.4 * rows**2)) > limits.JOB_WORK:
+    for length in (section.length for section in check_length(timeline, kept_frames)):
+        rows = length.pass_frames * width * height / (grid.TRAINED_FRAMES * _USUAL.width * _USUAL.height)
+        # About two fifths of a usual step is attention, which grows with the square of the rows.
+        work += length.passes * steps * (0.6 * rows + 0.4 * rows**2)
+    if work > limits.JOB_WORK:
         raise InputError(
             f"timeline: this is as much work as {work:.0f} passes of 832×480 at 50 steps, and one job is limited to "
             f"{limits.JOB_WORK}. Ask for fewer seconds, steps or pixels, and extend the video afterwards",
@@ -76,25 +83,26 @@ def check_work(timeline: Timeline, kept_frames: int = 0) -> None:
 
 
 def _add(queue: Queue, model: ModelInfo, shot: Shot, parent: str | None, write: Callable[[JobFolder], None]) -> Entry:
-    if shot.timeline.clauses and (configs := queue.worker_state.get("configs")):
-        tokens = _tokenizer(Path(configs)).branch(
-            shot.timeline.prompt, shot.first_frame, shot.plan.clauses, shot.plan.pass_frames
-        )
-        tokens.layout.check_clauses(load_patch(model.patch).rules)
+    if shot.has_written_clauses and (configs := queue.worker_state.get("configs")):
+        for index, planned in enumerate(shot.plan.chain):
+            texts = planned.prompt, shot.first_frame, shot.plan.clauses_of(index)
+            tokens = _tokenizer(Path(configs)).branch(*texts, planned.pass_frames)
+            tokens.layout.check_clauses(load_patch(model.patch).rules)
     name, plan = f"video_{secrets.token_hex(12)}", shot.plan
     settings = shot.timeline.model_dump(mode="json", include={"steps", "cfg_scale"})
+    prompts = [(planned.frames, planned.prompt) for planned in plan.chain]
     facts = {
         "model": model.name,
-        "prompt": shot.timeline.prompt,
+        "prompt": shot.prompt,
         "seconds": f"{round(plan.num_frames / grid.FPS, 3):g}",
         "size": "{}x{}".format(*shot.first_frame.size),
-        "seed": shot.timeline.seed,
+        "seed": shot.seed,
         "frames": plan.num_frames,
         "kept_frames": plan.kept_frames,
         "passes": plan.passes,
         "remixed_from_video_id": parent,
         "family": json_sha256(
-            [parent, plan.num_frames, plan.clauses, shot.timeline.prompt, settings, pixels_sha256(shot.first_frame)]
+            [parent, plan.num_frames, plan.clauses, prompts, settings, pixels_sha256(shot.first_frame)]
         )[:16],
         "notes": shot.remarks,
     }

@@ -3,7 +3,7 @@
 import json
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +54,9 @@ class JobFolder:
         self._asked.write_text(json.dumps({"timeline": timeline}), encoding="utf-8")
         shot.first_frame.save(self._image, compress_level=1)
 
-    def write_take(self, parent: RunFiles, at: float | None, timeline: object, overrides: dict[str, Any]) -> None:
+    def write_take(self, parent: RunFiles, asked: dict[str, Any]) -> None:
         """With its own copy of the parent, which may be deleted meanwhile."""
-        self._asked.write_text(json.dumps({"timeline": timeline, "at": at, "overrides": overrides}), encoding="utf-8")
+        self._asked.write_text(json.dumps(asked), encoding="utf-8")
         shutil.copyfile(parent.video, self._parent.video)
         shutil.copyfile(parent.record, self._parent.record)
 
@@ -64,7 +64,8 @@ class JobFolder:
         asked = json.loads(self._asked.read_bytes())
         if "at" not in asked:
             return new_shot(asked["timeline"], defaults, first_frame=self._image)
-        return take(self._parent.video, asked["at"], asked["timeline"], defaults, has_turbo, **asked["overrides"])
+        shot = take(self._parent.video, asked["at"], asked["timeline"], defaults, has_turbo, **asked["overrides"])
+        return replace(shot, model={}) if asked.get("allow_different_weights") else shot
 
     def drop_working_files(self) -> None:
         """Once the video and its record say it all."""

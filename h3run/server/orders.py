@@ -103,3 +103,4 @@ def _reference(given: object) -> object:
 class TakeOrder(_Order):
     video: Annotated[str, BeforeValidator(_reference)]
     at: Time | None = None
+    allow_different_weights: bool = False

@@ -13,6 +13,8 @@ from fastapi.responses import JSONResponse, Response
 
 from h3run import limits
 from h3run.loader.model_files import MINI
+from h3run.record.differences import differing_names
+from h3run.runner.take import identity_of
 from h3run.schedule import grid
 from h3run.schedule.first_frame import first_frame_notes, load_first_frame
 from h3run.schedule.keys import KEYS, MOTIONS, PANS, PRESETS, TILTS
@@ -20,8 +22,9 @@ from h3run.schedule.planner import plan
 from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import ImageFile, Timeline
 from h3run.server.admission import check_length
+from h3run.server.drafts import draft_of, draft_of_take, timeline_of
 from h3run.server.job_folder import publish
-from h3run.server.lanes import for_editing, lanes_of, timeline_of
+from h3run.server.lanes import lanes_of
 from h3run.server.model_info import ModelInfo
 from h3run.server.orders import timeline_fields
 from h3run.server.queue import Queue
@@ -68,9 +71,7 @@ def studio_api(queue: Queue, model: ModelInfo) -> APIRouter:
     @router.post("/studio/timeline")
     async def open_timeline(request: Request) -> Any:
         def opened() -> dict[str, Any]:
-            return for_editing(_timeline_without_image(body)) | {
-                "first_frame": timeline_fields(body).get("first_frame")
-            }
+            return draft_of(_timeline_without_image(body)) | {"first_frame": timeline_fields(body).get("first_frame")}
 
         body = await request.body()
         return await planning(opened)
@@ -107,6 +108,15 @@ def studio_api(queue: Queue, model: ModelInfo) -> APIRouter:
     @router.get("/videos/{video}/timeline")
     def timeline(video: str) -> JSONResponse:
         return JSONResponse(timeline_of(queue.files(completed_entry(queue, video).id)))
+
+    @router.get("/videos/{video}/draft")
+    async def draft(video: str, frames: Annotated[int, Query(ge=1)], retake: bool = False) -> Any:
+        def drafted() -> dict[str, Any]:
+            record = queue.files(completed_entry(queue, video).id).read_record()
+            other = differing_names(identity_of(record), queue.worker_state.get("identity") or identity_of(record))
+            return draft_of_take(record, frames, retake) | {"other_settings": other}
+
+        return await planning(drafted)
 
     @router.get("/videos/{video}/evaluation")
     async def evaluation(video: str) -> Response:

@@ -54,7 +54,8 @@ def work(queue: Queue, runner_options: dict[str, Any], progress: Progress, stopp
     if files_id == model.files_id():  # so these are the files that were hashed
         model_ids.append(files_id)
     runner.load()
-    if others := queue.open_for(model_ids, {"configs": str(runner.model.description.configs.folder)}):
+    state = {"configs": str(runner.model.description.configs.folder), "identity": runner.identity}
+    if others := queue.open_for(model_ids, state):
         log.warning(
             f"jobs that were sent to another model, LoRA, patch or shift: {others}. "
             "They wait until the server is started with that again, or they are deleted"
@@ -84,7 +85,7 @@ def _make(queue: Queue, runner: Runner, name: str, passes: int, stopping: Event)
 
     try:
         shot = folder.read_shot(runner.card.defaults, runner.has_turbo)
-        TENSORS.root = folder.cache if shot.timeline.clauses else None
+        TENSORS.root = folder.cache if shot.has_written_clauses else None
         outlasting_a_full_disk(run, queue.own_folder, shot.disk_bytes, while_waiting)
     except Cancelled:
         stop_if(stopping)

@@ -1,10 +1,10 @@
 // What can be done with the take that is shown: cut it, copy it, download it, delete it.
 
-import { blobAt } from "./api.js";
-import { shifted, tidied } from "./bars.js";
+import { blobAt, get } from "./api.js";
+import { tidied } from "./bars.js";
 import { byId, download } from "./dom.js";
 import { replaceDraft } from "./draft.js";
-import { attempt } from "./errors.js";
+import { attempt, fail } from "./errors.js";
 import { openTimeline } from "./files.js";
 import { lastFrame } from "./player.js";
 import { deleteTake, otherSeeds } from "./stage.js";
@@ -13,14 +13,15 @@ import { set, state, takeNamed, watch } from "./state.js";
 const SUFFIXES = { content: ".mp4", record: ".run.json", timeline: ".json" };
 
 /** The frame that shows is the last that is kept. */
-function cut(keepsKeys) {
-  const { fps, pass_frames } = state.studio;
-  const [take, frames] = [takeNamed(state.chosen), state.frame + 1];
-  const seconds = (keepsKeys ? take.frames - frames : pass_frames - 1) / fps;
-  const bars = keepsKeys ? tidied(shifted(state.lanes.bars, -frames / fps), seconds) : [];
-  const seed = String(Number.isSafeInteger(take.seed) ? take.seed + Number(keepsKeys) : 0);
-  replaceDraft({ parent: { id: take.id, frames }, bars, seconds, prompt: take.prompt, seed });
-  byId("record").focus();
+function cut(isRetake) {
+  const [id, frames] = [state.chosen, state.frame + 1];
+  return attempt("stage", "stage", async () => {
+    const draft = await get(`videos/${id}/draft?frames=${frames}&retake=${isRetake}`);
+    const { bars, seconds, settings, notes, other_settings: otherSettings } = draft;
+    replaceDraft({ parent: { id, frames, otherSettings }, bars: tidied(bars, seconds), seconds, ...settings });
+    if (notes.length) fail("file", new Error(notes.join("\n")), "file");
+    byId("record").focus();
+  });
 }
 
 function showChoices() {

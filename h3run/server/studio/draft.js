@@ -52,7 +52,7 @@ export function travel(direction) {
 
 /** Start on another shot. Undo brings back the one before. */
 export function replaceDraft(fields) {
-  edit({ parent: null, ...Object.fromEntries(SETTINGS.map((name) => [name, null])), ...fields });
+  edit({ parent: null, cues: null, ...Object.fromEntries(SETTINGS.map((name) => [name, null])), ...fields });
   set({ chosen: null });
 }
 
@@ -71,5 +71,5 @@ export function timelineOf(draft) {
   const segments = draft.bars.map(({ key, start, end }) => ({ start, end, keys: key }));
   const last = Math.max(0, ...draft.bars.map((bar) => bar.end));
   if (draft.seconds - last > 0.001) segments.push({ start: last, end: draft.seconds, keys: "" });
-  return { unit: "seconds", segments, ...numbersOf(draft, ["seed", ...SETTINGS]) };
+  return { unit: "seconds", segments, cues: draft.cues ?? undefined, ...numbersOf(draft, ["seed", ...SETTINGS]) };
 }

@@ -1,7 +1,7 @@
 // The form beside the stage, and sending it.
 
 import { post } from "./api.js";
-import { byId } from "./dom.js";
+import { byId, element } from "./dom.js";
 import { amend, edit, timelineOf } from "./draft.js";
 import { attempt, forgive } from "./errors.js";
 import { choosePicture } from "./picture.js";
@@ -24,6 +24,7 @@ function send(draft, further) {
   }
   form.set("video[id]", draft.parent.id);
   form.set("at", draft.parent.frames / state.studio.fps);
+  if (draft.parent.allowsOtherModel) form.set("allow_different_weights", true);
   return post("videos/extensions", form);
 }
 
@@ -60,6 +61,22 @@ function showDraft() {
   if (draft.parent) {
     byId("parent-words").textContent = `It keeps the first ${inSeconds(draft.parent.frames)}, and goes on from there.`;
   }
+  const other = draft.parent?.otherSettings ?? [];
+  byId("other-model").parentElement.hidden = !other.length;
+  byId("other-model").checked = Boolean(draft.parent?.allowsOtherModel);
+  byId("other-model-words").textContent = `Go on, though this server has another ${other.join(" and ")}`;
+  showCues(draft.cues ?? []);
+}
+
+function showCues(cues) {
+  const items = cues.map((cue) => {
+    const says = [cue.prompt, cue.event && `Once: ${cue.event}`, cue.seed && `Seed ${cue.seed}`].filter(Boolean);
+    const others = cues.filter((other) => other !== cue);
+    const onclick = () => edit({ cues: others.length ? others : null });
+    const words = element("span", {}, `At ${cue.at} s: ${says.join(" · ") || "a new pass"}`);
+    return element("li", {}, words, element("button", { type: "button", onclick }, "Remove"));
+  });
+  byId("cues").replaceChildren(...items);
 }
 
 function showCost() {
@@ -89,6 +106,8 @@ export function showShot() {
   };
   byId("generate-four").onclick = () => generate(4);
   byId("leave-parent").onclick = () => edit({ parent: null });
+  byId("other-model").onchange = ({ target }) =>
+    edit({ parent: { ...state.draft.parent, allowsOtherModel: target.checked } });
   byId("picture-file").onchange = ({ target }) => {
     if (target.files.length) choosePicture(target.files[0]);
     target.value = "";
