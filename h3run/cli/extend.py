@@ -9,7 +9,7 @@ import typer
 
 from h3run.cli import options
 from h3run.cli.launching import take_place
-from h3run.cli.output import say, table
+from h3run.cli.output import in_flags, say, table
 from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, show_runs, summarize
 from h3run.loader.card import read_card
@@ -47,9 +47,9 @@ def extend(
 ) -> None:
     """Continue, retake or branch a video from any frame.
 
-    What you leave open is inherited from the video's record, in place of the defaults below: the prompt at the cut,
-    the size, steps and guidance, and the model with its LoRAs, patch and profile. A retake also inherits the keys and
-    cues, and takes the next seed. The times that you give count from the cut.
+    What you leave open is inherited from the video's record, in place of the defaults below: the prompt at the cut, \
+the size, steps and guidance, and the model with its LoRAs, patch and profile. A retake also inherits the keys and \
+cues, and takes the next seed. The times that you give count from the cut.
 
     Without a name in --out, takes number themselves: NAME-take.mp4, NAME-take2.mp4, and so on.
     """
@@ -73,7 +73,7 @@ def extend(
             meant.add("checkpoint")
         shot = replace(shot, model={name: part for name, part in shot.model.items() if name not in meant})
         if is_lead:
-            say(*_description(shot, settings, listed_seeds), *shot.remarks, *filter(None, [card.notice]))
+            say(*_description(shot, settings, listed_seeds), *map(in_flags, shot.remarks), *filter(None, [card.notice]))
 
         from h3run.runner.batch import Job
         from h3run.runner.runner import Runner
