@@ -22,6 +22,8 @@ class Scene:
     turns: tuple[float, float, float] = (11, 36, 7)  # degrees a second: a slow pan, a sharp one, a tilt
     has_clouds: bool = True
     has_keys_drawn: bool = False
+    lag: int = 0  # frames before the motion starts to answer a key
+    easing: tuple[float, ...] = (1,)  # the weight of the keys of that frame, and of each one before it
 
     def film(self, path, keys):
         """`keys` has each frame's."""
@@ -29,17 +31,24 @@ class Scene:
 
     def frames(self, keys):
         man, yaw, pitch, frames = np.array([0, -1.3, 0.0]), 0.7 * self.seed, -0.15, []
-        for index, down in enumerate(keys):
-            pan, tilt, ahead, aside = ((plus in down) - (minus in down) for plus, minus in ("LJ", "KI", "WS", "DA"))
-            yaw += np.radians(pan * self.turns["F" in down]) / 24
-            pitch += np.radians(tilt * self.turns[2]) / 24
+        for index, (pan, tilt, ahead, aside) in enumerate(self._speeds(keys) / 24):
+            yaw, pitch = yaw + np.radians(pan), pitch + np.radians(tilt)
             level = cv2.Rodrigues(np.array([0, yaw, 0.0]))[0]
-            man = man + level @ [aside, 0, ahead] * self.walk / 24 / max(1, np.hypot(aside, ahead))
+            man = man + level @ [aside, 0, ahead]
             facing = level @ cv2.Rodrigues(np.array([pitch, 0, 0.0]))[0]
             eye = man - facing[:, 2] * self.distance
             eye[1] = min(eye[1], -0.3)
             frames.append(self._drawn_on(self._seen(eye, facing), index * bool(ahead or aside)))
         return np.stack(frames)
+
+    def _speeds(self, keys):
+        asked = []
+        for down in keys:
+            pan, tilt, ahead, aside = ((plus in down) - (minus in down) for plus, minus in ("LJ", "KI", "WS", "DA"))
+            walk = self.walk / max(1, np.hypot(aside, ahead))
+            asked.append((pan * self.turns["F" in down], tilt * self.turns[2], ahead * walk, aside * walk))
+        response = np.r_[np.zeros(self.lag), self.easing] / sum(self.easing)
+        return np.stack([np.convolve(axis, response)[: len(keys)] for axis in np.transpose(asked)], 1)
 
     @cached_property
     def _lens(self):

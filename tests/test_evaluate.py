@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import pairwise
 
 import cv2
 import numpy as np
@@ -13,6 +14,7 @@ from videos import write_foreign
 import h3run
 from h3run.experiment.definition import load_definition
 from h3run.media.frames import read_frames
+from h3run.schedule.grid import slot_start
 
 FRAMES, SWITCH = 73, 34
 two_sizes = pytest.mark.parametrize("size", [(128, 96), (832, 480)])
@@ -64,9 +66,13 @@ def test_the_right_motion_passes_and_the_reversed_fails(tmp_path, keys, move):
     assert verdicts(video, two_parts(*keys[::-1])) == ("fail", ["fail", "fail"])
 
 
-@pytest.mark.parametrize(("late", "expected"), [(4, ["pass", "pass"]), (14, ["pass", "fail"]), (-14, ["fail", "pass"])])
-def test_a_switch_may_be_late_or_early_only_by_the_transition(tmp_path, late, expected):
-    assert verdicts(film(tmp_path, (128, 96), RIGHT, -RIGHT, SWITCH + late), two_parts("J", "L"))[1] == expected
+@pytest.mark.parametrize(
+    ("late", "lag", "expected"), [(4, 4, ["pass", "pass"]), (14, None, ["pass", "fail"]), (-14, None, ["fail", "pass"])]
+)
+def test_a_late_switch_is_a_lag_only_up_to_a_limit(cli, tmp_path, late, lag, expected):
+    video, timeline = film(tmp_path, (128, 96), RIGHT, -RIGHT, SWITCH + late), two_parts("J", "L")
+    result = cli("evaluate", video, "--timeline", write_json(tmp_path / "t.json", timeline), "--json").json
+    assert (result["lag_frames"], [it["verdict"] for it in result["stretches"]]) == (lag, expected)
 
 
 @two_sizes
@@ -132,8 +138,9 @@ def test_a_video_of_any_length_is_judged_as_far_as_it_goes(tmp_path):
 
 
 def taps(start, end, keys="WK"):
-    """Each is two or three slots long, which is too short to judge."""
-    return [(frame, min(frame + 9, end), keys[index % 2]) for index, frame in enumerate(range(start, end, 9))]
+    """Each is one slot long, which is too short to judge."""
+    edges = [frame for frame in map(slot_start, range(23)) if start <= frame <= end]
+    return [(*frames, keys[index % 2]) for index, frames in enumerate(pairwise(edges))]
 
 
 @pytest.mark.parametrize(
@@ -192,6 +199,7 @@ def test_many_videos_get_one_table_and_one_page(cli, tmp_path):
     flags = ["--action-preset", "pan-left", "--report", "all.html"]
     result = cli("evaluate", "left.mp4", "gone.mp4", "<right>.mp4", *flags, "--json")
     assert result.code == 2 and [it.get("verdict") for it in json.loads(result.out)] == ["pass", None, "fail"]
+    assert "videos: done" in result.err
     page = (tmp_path / "all.html").read_text()
     assert page.count("<video") == 2 and "&lt;right&gt;.mp4" in page and "pans or moves right" in page
     assert "is in the way" in cli("evaluate", "left.mp4", *flags[:2], "--report", "left.mp4").err

@@ -1,5 +1,7 @@
 """Asked against passed, on scenes with depth. `pytest tests/test_verdicts.py -n0 -s` prints the tables."""
 
+import re
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,7 +13,7 @@ import h3run
 from h3run.media.frames import read_frames
 from h3run.schedule.keys import PRESETS, clause_for
 from h3run.verdicts.criteria import Criteria
-from h3run.verdicts.judge import asked_of, judge
+from h3run.verdicts.judge import judge
 from h3run.verdicts.measure import measure
 from h3run.verdicts.passes import judge_pass
 
@@ -41,8 +43,8 @@ def check_table(folder, clips):
     for name, frames, keys in clips:
         measured, passed = measure(write_video(folder / "v.mp4", frames), len(frames)), []
         for asked in dict.fromkeys([*ACTIONS, keys]):
-            stretches = asked_of(h3run.plan({"slots": [asked] * 12}), len(frames), Criteria())
-            has_passed = judge(stretches, measured, Criteria())[0].verdict == "pass"
+            [stretch] = judge([clause_for(frozenset(asked))] * len(frames), measured, Criteria()).stretches
+            has_passed = stretch.verdict == "pass"
             (right if asked == keys else wrong).append(has_passed)
             passed += [asked or "still"] * has_passed
         print(f"{name:44} {keys or 'still':5} passes as: {' '.join(passed)}")
@@ -104,9 +106,61 @@ def test_the_turn_is_in_degrees_and_the_travel_has_a_heading(tmp_path):
 
 
 def test_a_pass_is_judged_in_memory_and_the_nearer_miss_scores_higher():
-    def judged(*parts):
-        return judge_pass(filmed(("J", 32), ("", 16)), [clause_for(frozenset(k)) for k, n in parts for _ in range(n)])
+    frames = filmed(("J", 32), ("", 16))[:20]
+    verdicts, scores = zip(
+        *(judge_pass(frames, [clause_for(frozenset(keys))] * 20) for keys in ("J", "JK", "L")), strict=True
+    )
+    assert verdicts == ("pass", "fail", "fail") and scores[0] > scores[1] > scores[2]
+    assert judge_pass(frames[:1], [None]) == ("undecidable", 0)
 
-    right, near, far = judged(("J", 32), ("", 16)), judged(("J", 28), ("L", 20)), judged(("L", 28), ("W", 20))
-    assert [right[0], near[0], far[0]] == ["pass", "fail", "fail"] and right[1] > near[1] > far[1]
-    assert judge_pass(filmed(("J", 32), ("", 16))[:1], [None]) == ("undecidable", 0)
+
+PRESSES = [("W", 12), ("L", 12), ("A", 8), ("K", 12), ("JF", 12), ("", 12)]
+
+
+@cache
+def played(lag, *parts):
+    """Measurements of a small scene that answers late, and eases in and out."""
+    scene = replace(SCENES["open"], size=(256, 144), lag=lag, easing=(1,) * 5)
+    frames = scene.frames([keys for keys, frames in parts for _ in range(frames)])
+    return measure(frames, len(frames))
+
+
+def judged(measured, *parts):
+    return judge([clause_for(frozenset(keys)) for keys, frames in parts for _ in range(frames)], measured, Criteria())
+
+
+@pytest.mark.parametrize("lag", [0, 6])
+def test_short_presses_are_judged_after_the_lag_and_each_reversed_one_fails(lag):
+    measured = played(lag, *PRESSES, ("", 8))
+    stretches, found = judged(measured, *PRESSES, ("", 8))
+    assert found == pytest.approx(lag + 2, abs=1) and {it.verdict for it in stretches} == {"pass"}
+    for index, opposite in enumerate(["S", "J", "D", "I", "LF"]):
+        asked = [*PRESSES[:index], (opposite, PRESSES[index][1]), *PRESSES[index + 1 :], ("", 8)]
+        stretches = judged(measured, *asked).stretches
+        assert [it.verdict for it in stretches] == ["fail" if at == index else "pass" for at in range(len(PRESSES))]
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        (["J", "JFA", "JFD"], ["pass", "pass", "pass"]),
+        (["J", "JFD", "JFA"], ["pass", "fail", "fail"]),
+        (["JA", "JFA", "JFD"], ["undecidable"] * 3),
+    ],
+)
+def test_a_strafe_is_told_from_the_orbit_that_a_plain_pan_shows(asked, expected):
+    measured = played(0, ("J", 16), ("JFA", 16), ("JFD", 16))
+    assert [it.verdict for it in judged(measured, *((keys, 16) for keys in asked)).stretches] == expected
+
+
+def test_findings_say_what_happened_with_units():
+    parts = ("LF", 12), ("A", 8), ("KS", 12), ("J", 12), ("", 20)
+    stretches = judged(played(0, *PRESSES, ("", 8)), ("", 12), *parts).stretches
+    reasons = " | ".join(finding.reason for it in stretches for finding in it.findings if finding.verdict == "fail")
+    assert re.fullmatch(
+        r"from 0\.\d\d s the camera moves forward at \d\d% of the scenery's distance a second \| "
+        r"the camera pans right at [\d.]+°/s, but a sharp pan is at least 16\.0°/s \| "
+        r"the camera does not move back, or too little to count \| "
+        r"the camera pans left at [\d.]+°/s, but a slow pan is at most 29\.2°/s",
+        reasons,
+    )

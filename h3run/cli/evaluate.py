@@ -52,6 +52,8 @@ def evaluate(
             else:
                 judged.append((video, result, plan))
                 printed.append({"video": video} | result.model_dump(mode="json"))
+        if len(videos) > 1:
+            progress("videos", len(videos), len(videos))
     say(*filter(None, dict.fromkeys(result.model_notice for _, result, _ in judged)))
     if as_json:
         show_json(printed if len(videos) > 1 else printed[0])
@@ -82,7 +84,7 @@ def _in_full(result: "Evaluation") -> list[str]:
         for finding in stretch.findings
     ]
     has_proxy = any(finding.proxy for stretch in result.stretches for finding in stretch.findings)
-    proxy = ["The man is judged by a proxy, the camera's travel, in distances of the near scene a second."]
+    proxy = ["The man's walking is judged by a proxy: the travel of the camera that follows him."]
     return [
         *table([("seconds", "action", "verdict", "why"), *rows]),
         *(proxy if has_proxy else []),
@@ -90,6 +92,7 @@ def _in_full(result: "Evaluation") -> list[str]:
         "",
         *table((item.suspect, item.standing, item.reason) for item in result.evidence),
         "",
+        f"lag: {result.lag_in_words}",
         f"judged: {in_percent(result.judged)} of the frames",
         f"verdict: {result.verdict}" + (f"; the {result.blame} is at fault" if result.blame else ""),
     ]

@@ -10,22 +10,24 @@ from h3run.experiment.compare import Difference
 from h3run.experiment.definition import Arm, Definition
 from h3run.schedule.keys import MOTIONS, PANS, TILTS, keys_by_clause
 from h3run.verdicts.evaluate import Evaluation
-from h3run.verdicts.findings import Verdict, in_numbers, in_words
+from h3run.verdicts.findings import Verdict
 from h3run.verdicts.judge import Motion, Stretch
+from h3run.verdicts.words import in_numbers, in_words
 
 Outcome = Literal[Verdict, "run failed"]
+_PAST_TENSE = {"pass": "passed", "fail": "failed"}
 
 
 class RunResult(BaseModel, frozen=True):
     scene: str = ""
     seed: int
     outcome: Outcome
-    video: str | None  # these two are relative to the experiment's folder
+    video: str | None  # the video and the record are relative to the experiment's folder
     record: str
     error: str | None = None
     evaluation: Evaluation | None = None
     difference: Difference | None = None
-    """From the same seed's video in the arm that this one is against."""
+    """How the video differs from the same seed's in the arm that this arm is against."""
 
 
 class Summary(BaseModel, frozen=True):
@@ -53,7 +55,7 @@ def _asked_in_words(clause: str) -> str:
 
 
 def _motions_in_words(motions: Sequence[Motion]) -> list[tuple[str, str]]:
-    """What any run did to speak of, so that two opposite ones do not read as none."""
+    """Every motion that is notable in any run, so that opposite motions of two runs do not read as none."""
     speeds, is_flat = np.array([motion.speeds for motion in motions]), any(motion.is_flat for motion in motions)
     did = []
     for axis in sorted({axis for motion in motions for axis in motion.notable_axes}):
@@ -77,9 +79,14 @@ class ArmResult(BaseModel, frozen=True):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def stretches(self) -> list[Summary]:
-        """Over the runs that made a video."""
+        """Each stretch, over the runs that made a video."""
         by_run = [run.evaluation.stretches for run in self.runs if run.evaluation]
         return [Summary.of(stretches) for stretches in zip(*by_run, strict=True)]
+
+    @staticmethod
+    def outcome_in_words(outcome: str) -> str:
+        """The word to put beside a count, where "1 pass" could be taken for a denoising pass."""
+        return _PAST_TENSE.get(outcome, outcome)
 
     @property
     def psnr(self) -> str:
@@ -91,7 +98,7 @@ class ArmResult(BaseModel, frozen=True):
 class Results(BaseModel, frozen=True):
     name: str
     sha256: str
-    """Of all that was fixed before the first run: the criteria, the inputs and the weights."""
+    """The hash of all that was fixed before the first run: the criteria, the inputs and the weights."""
     definition: Definition
     prompt: str
     model_notice: str | None

@@ -17,16 +17,16 @@ Floats = NDArray[np.floating]
 VIEW_DEGREES = 65
 FOCAL = 0.5 / math.tan(math.radians(VIEW_DEGREES / 2))  # in lengths of the picture's longer side
 
-_LENSES = (1, 0.7, 1.4)  # focal lengths that are tried, against that one
+_LENSES = (1, 0.7, 1.4)  # the focal lengths that are tried, as multiples of FOCAL
 _HEADINGS = 240
 _MOST_CORNERS = 160
 _LEAST_CORNERS = 10
 _TRACKING_ERROR = 0.0008  # radians: a third of a pixel
-_WOBBLE = 0.02  # of the movement: a generated scene is not quite rigid
+_WOBBLE = 0.02  # error as a share of the movement: a generated scene is not quite rigid
 _LEAST_MOVING_SHARE = 0.25
 _MAN_HALF_WIDTH, _MAN_TOP = 0.1, -0.2  # radians from the picture's centre
-_NEAR, _FAR = 80, 5  # percentiles of nearness. Travel is measured by the first
-_CROWD_SHARE, _CROWD_ERROR = 0.6, 0.2  # leaves or people: only a part moves, and each goes its own way
+_NEAR, _FAR = 80, 5  # percentiles of nearness. Travel is measured in distances of the near one
+_CROWD_SHARE, _CROWD_ERROR = 0.6, 0.2  # in leaves or a crowd, only some corners move, and each goes its own way
 _CLEARLY_BETTER = 0.78
 _GROUND_PREFERENCE, _LENS_PREFERENCE = 0.06, 0.02
 
@@ -40,14 +40,14 @@ class CameraMotion:
 
 
 def camera_motion(tracks: Tracks) -> CameraMotion:
-    """Not a number, if there are too few corners to tell."""
+    """The camera's motion from frame to frame, or NaN if there are too few corners to tell."""
     places = tracks.places / FOCAL
     x, y = places[0].T
     places = places[:, (abs(x) > _MAN_HALF_WIDTH) | (y < _MAN_TOP)]  # the man does not move with the scene
     if places.shape[1] < _LEAST_CORNERS:
         return CameraMotion(np.full((len(places) - 1, 4), np.nan))
 
-    # What stays put is far away, or is drawn on the picture, and tells nothing in either case.
+    # A corner that stays put is far away, or is drawn on the picture, and tells nothing in either case.
     reach = np.linalg.norm(places - places[0], axis=2).max(0)
     is_moving = reach > _TRACKING_ERROR + _WOBBLE * np.percentile(reach, 90)
     standing = CameraMotion(np.zeros((len(places) - 1, 4)))
@@ -116,7 +116,7 @@ class _Scene:
     def fit_with_depth(self) -> _Fit:
         found = [self._best_heading(lens, _spread_headings(), _GROUND_PREFERENCE) for lens in _LENSES]
         cost, lens, heading, (nearness, misses) = min(found, key=lambda it: it[0])
-        # Then ever closer around that one, by the corners alone, and as strictly as their errors allow.
+        # Refine that heading in ever smaller steps, by the corners alone, and as strictly as their errors allow.
         for reach in (0.25, 0.12, 0.05):
             self._noise = min(self._noise, _TRACKING_ERROR / 2 + 2 * float(np.median(misses)))
             nearby = np.vstack([heading, heading + reach * _spread_headings()[::7]])
@@ -147,7 +147,7 @@ class _Scene:
             turns = np.linalg.solve(sums[:, :3, :3] + 1e-6 * np.eye(3), sums[:, :3, 3:])
             left = np.concatenate([-turns, np.ones_like(turns[:, :1])], 1).astype(np.float32)
             parallax, sideways = (along @ left)[..., 0], (across @ left)[..., 0]
-            is_behind = parallax < 0  # no depth can explain that
+            is_behind = parallax < 0  # no depth can explain a corner that moves against its line
             squares = sideways**2 + (parallax * is_behind) ** 2
             weights = self._trust(squares, looseness)
         nearness = np.maximum(parallax, 0) * lengths / (lengths**2 + 0.003)
@@ -172,24 +172,24 @@ def _solved(basis: Floats, moves: Floats, weights: Floats) -> Floats:
 
 
 def _turning(places: Floats, lens: float) -> Floats:
-    """A pan left, a tilt up and a roll."""
+    """How each place moves under a pan left, a tilt up and a roll."""
     x, y = places[..., 0], places[..., 1]
     xx, xy, yy = x * x / lens**2, x * y / lens**2, y * y / lens**2
     return np.stack([np.stack([1 + xx, xy, -y], -1), np.stack([xy, 1 + yy, x], -1)], -2)
 
 
 def _travelling(places: Floats) -> Floats:
-    """Left, up and forward."""
+    """How each place moves under travel left, up and forward."""
     return np.concatenate([np.broadcast_to(np.eye(2, dtype=np.float32), (*places.shape, 2)), places[..., None]], -1)
 
 
 def _sliding(places: Floats) -> Floats:
-    """Right, down, a roll and a zoom."""
+    """How each place moves when a flat picture slides right, slides down, rolls and zooms."""
     return np.concatenate([_turning(places, math.inf), places[..., None]], -1)
 
 
 def _spread_headings() -> Floats:
-    """Evenly over a sphere, along a spiral."""
+    """Directions spread evenly over a sphere: a Fibonacci lattice."""
     index = np.arange(_HEADINGS)
     up, angle = 1 - (2 * index + 1) / _HEADINGS, index * math.pi * (3 - 5**0.5)
     return np.stack([np.sin(angle) * np.sqrt(1 - up**2), up, np.cos(angle) * np.sqrt(1 - up**2)], 1)

@@ -19,13 +19,13 @@ from h3run.schedule.planner import plan
 from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_timeline
 from h3run.verdicts.criteria import Criteria
 from h3run.verdicts.findings import Verdict
-from h3run.verdicts.judge import Coverage, Stretch, asked_of, by_slot, changes_in, judge, overall
+from h3run.verdicts.judge import Coverage, Stretch, by_slot, clauses_of, judge, overall, stretches_of
 from h3run.verdicts.measure import measure
 
 Suspect = Literal["input", "mechanism", "model"]
 Standing = Literal["cleared", "at fault", "not checked"]
 
-_PAUSE = 0.6  # of the movement around it
+_PAUSE = 0.6  # a join is a pause if its movement is under this share of the movement around it
 
 
 class Evidence(BaseModel, frozen=True):
@@ -37,13 +37,15 @@ class Evidence(BaseModel, frozen=True):
 class Pause(BaseModel, frozen=True):
     frame: int
     share: float
-    """The movement at this join, against that around it."""
+    """The movement at this join, as a share of the movement around it."""
 
 
 class Evaluation(BaseModel, frozen=True):
     verdict: Verdict
     judged: float
     """The share of the frames that lie in stretches that passed or failed."""
+    lag_frames: int | None
+    """By how many frames the motion follows the keys. None where the video does not show it."""
     blame: Suspect | None
     """The first suspect that is at fault."""
     evidence: list[Evidence]
@@ -52,13 +54,20 @@ class Evaluation(BaseModel, frozen=True):
     pauses: list[Pause]
     notes: list[str]
     frames: int
-    """At 24 a second, as all frame numbers here."""
+    """The video's length. All frame numbers here count 24 frames a second."""
     slot_flow: list[list[float]]
-    """Right, down and outward, in picture widths a second."""
+    """Each slot's flow: right, down and outward, in picture widths a second."""
     slot_motion: list[list[float]]
-    """Pan left and tilt up in radians a second, then left and forward as `Motion` has them."""
+    """Each slot's camera: pan left and tilt up in radians a second, then left and forward in `Motion`'s units."""
     criteria: Criteria
     model_notice: str | None
+
+    @property
+    def lag_in_words(self) -> str:
+        if (lag := self.lag_frames) is None:
+            return "none was found, so 0 frames is assumed"
+        frames = f"{abs(lag)} {'frame' if abs(lag) == 1 else 'frames'} ({abs(lag) / FPS:.2f} s)"
+        return f"the motion {'leads' if lag < 0 else 'follows'} the keys by {frames}"
 
 
 def evaluate(
@@ -67,7 +76,7 @@ def evaluate(
     criteria: Criteria | None = None,
     progress: Progress = silent,
 ) -> Evaluation:
-    """Against its own record's plan, or with `timeline`, any video against that."""
+    """Judge a video against `timeline`, or without one, against the plan in its own record."""
     return evaluate_with_plan(Path(video), timeline, criteria or Criteria(), progress)[0]
 
 
@@ -83,15 +92,17 @@ def evaluate_with_plan(
     else:
         raise InputError(f"{video} has no record that matches it: say what it should show with `timeline`")
 
-    asked = asked_of(planned, frames, criteria)
-    measured = measure(video, frames, changes_in(asked, frames, criteria), progress)
-    stretches = judge(asked, measured, criteria)
+    measured = measure(video, frames, progress)
+    stretches, lag_frames = judge(clauses_of(planned, frames), measured, criteria)
     coverage = Coverage.of(stretches, frames)
     verdict = overall(stretches, coverage, criteria)
     if verdict == "pass" and _misses_an_action(planned, frames, criteria):
         verdict = "undecidable"
     joins = record.joins if record else [planned.new_frames(index)[0] for index in range(1, planned.passes)]
-    slowing = {join: measured.slowing_at(join) for it in asked for join in joins if join in it.judged}
+    # Beside a switch, the motion may slow because the keys asked it to.
+    margin, lag = criteria.transition_frames, lag_frames or 0
+    steady = [range(it.frames[0] + margin, it.frames[1] - margin) for it in stretches]
+    slowing = {it: measured.slowing_at(it) for held in steady for it in joins if it - lag in held and it < frames}
     pauses = [Pause(frame=join, share=round(share, 2)) for join, share in slowing.items() if share < _PAUSE]
 
     # The record's probe speaks only for the frames that its run made.
@@ -102,6 +113,7 @@ def evaluate_with_plan(
     return Evaluation(
         verdict=verdict,
         judged=coverage.of_all,
+        lag_frames=lag_frames,
         blame=next((item.suspect for item in evidence if item.standing == "at fault"), None),
         evidence=evidence,
         stretches=stretches,
@@ -109,7 +121,7 @@ def evaluate_with_plan(
         pauses=pauses,
         notes=_coverage_notes(coverage, verdict, criteria) + _notes(planned, frames, pauses),
         frames=frames,
-        slot_flow=by_slot(planned, measured.flow * FPS),
+        slot_flow=by_slot(planned, measured.flow[:, :3] * FPS),
         slot_motion=by_slot(planned, measured.camera),
         criteria=criteria,
         model_notice=record.build.model_notice if record else None,
@@ -131,7 +143,7 @@ def _misses_an_action(planned: Plan, frames: int, criteria: Criteria) -> bool:
     """Whether the video ends before a stretch that was asked for, and is long enough to judge."""
 
     def judged(until: int) -> int:
-        return sum(len(it.judged) >= criteria.window_frames for it in asked_of(planned, until, criteria))
+        return sum(len(it.frames) >= criteria.least_stretch_frames for it in stretches_of(clauses_of(planned, until)))
 
     return judged(frames) < judged(planned.num_frames - planned.padding_frames)
 
@@ -141,11 +153,11 @@ def _coverage_notes(coverage: Coverage, verdict: Verdict, criteria: Criteria) ->
         return []
     which = "frames with keys down" if coverage.of_keys_down < coverage.of_all else "frames"
     judged, needed = in_percent(min(coverage)), in_percent(criteria.least_judged)
-    return [f"{judged} of the {which} could be judged, and a pass needs {needed}."]
+    return [f"{judged} of the {which} could be judged. For the video to pass, {needed} must be."]
 
 
 def in_percent(share: float) -> str:
-    """Rounded down, so that a share that falls short never reads as enough."""
+    """A share as a percentage, rounded down, so that one that falls short never reads as enough."""
     return f"{int(round(share * 100, 6))}%"
 
 

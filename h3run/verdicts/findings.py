@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -12,25 +13,21 @@ from h3run.schedule.grid import FPS
 from h3run.schedule.keys import MOTIONS, PANS, TILTS, KeyState
 from h3run.verdicts.camera import FOCAL, Floats
 from h3run.verdicts.criteria import Criteria
+from h3run.verdicts.words import FORWARD, LEFT, PAN, in_numbers, in_words, motion_name
 
 Verdict = Literal["pass", "fail", "undecidable"]
 
-PAN, TILT, LEFT, FORWARD = range(4)
-_KEYS = ("JL", "KI", "AD", "WS")  # for each of those, the key of its positive direction and of its negative one
-_WORDS = (
-    ("pans left", "pans right"),
-    ("tilts up", "tilts down"),
-    ("moves left", "moves right"),
-    ("moves forward", "moves back"),
-)
+_KEYS = ("JL", "KI", "AD", "WS")  # for each axis, the key of its positive direction and of its negative one
 _FLAT_NOTE = "The picture slides as a whole, so a pan and a strafe look alike"
 
 _LEAK = 0.12  # the share of one motion that may be measured as another
 _STRAY_SHARE = 0.25
-_DIAGONAL = math.tan(math.radians(22.5))  # half way from one key's heading to two keys'
-_LEAST_PACE = 0.15  # against the stretch's usual speed
-_ORBIT_REACH = 2  # the man's distance against the near scene's, at most
-_LEAST_SEEN_TO_FAIL, _LEAST_SEEN_TO_PASS = 0.4, 0.8
+_DIAGONAL = math.tan(math.radians(22.5))  # the heading half way between a straight walk and a diagonal one
+_LEAST_PACE = 0.15  # under this share of the stretch's usual speed, a motion has stopped
+# An orbit's radius is the man's distance, against the near scenery's.
+_ANY_ORBIT, _LIKELY_ORBIT = (0, 2), (0, 1.5)
+_ORBIT_CHANGE = 0.2  # the share by which the radius may differ from one stretch to another
+_LEAST_SEEN_TO_FAIL, _LEAST_SEEN_TO_PASS = 0.4, 0.8  # shares of the frames in which corners were followed
 
 
 class Finding(BaseModel, frozen=True):
@@ -41,53 +38,71 @@ class Finding(BaseModel, frozen=True):
     """For the man's own movement, which is not measured: what stands in for it."""
 
 
-def in_words(axis: int, speed: float, is_flat: bool = False) -> str:
-    direction = _WORDS[axis][int(speed < 0)]
-    if is_flat and axis == PAN:
-        direction = direction.replace("pans", "pans or moves")
-    return f"{direction} {in_numbers(axis, abs(speed))}" + ("°/s" if axis < LEFT else "/s")
+@dataclass(frozen=True)
+class Observed:
+    """The judged frames of one stretch."""
+
+    frames: range
+    speeds: Floats  # rows of `Measured.camera`
+    is_flat: NDArray[np.bool_]
+    easing: Floats  # [2, frames, axes]: the most that is left of the motion before, and begun of the one after
+    ends_video: bool
+    orbit_radius: float | None  # measured on the video's pans that have no strafe
 
 
-def in_numbers(axis: int, speed: float) -> str:
-    return f"{math.degrees(speed):.1f}" if axis < LEFT else f"{speed:.2f}"
+def directions(keys: KeyState) -> NDArray[np.intp]:
+    """The direction that the keys ask for on each axis: 1, -1 or 0."""
+    return np.array([(pair[0] in keys) - (pair[1] in keys) for pair in _KEYS])
 
 
 def least_stray(axis: int, criteria: Criteria) -> float:
     return _in_camera_units(axis, criteria.most_stray)
 
 
-def findings(
-    keys: KeyState, speeds: Floats, is_flat: NDArray[np.bool_], first: int, is_last: bool, criteria: Criteria
-) -> list[Finding]:
-    """`speeds` are those of the frames from `first` on, as `Measured.camera` has them. `is_last` of the video."""
-    is_seen = np.isfinite(speeds[:, 0])
+def findings(keys: KeyState, observed: Observed, criteria: Criteria) -> list[Finding]:
+    is_seen, window = np.isfinite(observed.speeds[:, 0]), criteria.window_frames
     actions = [words for key, words in (PANS | TILTS | MOTIONS).items() if key in keys] or ["holds steady"]
     unseen = f"the scene has too little texture to follow in {1 - is_seen.mean():.0%} of the frames"
-    if is_seen.mean() < _LEAST_SEEN_TO_FAIL or is_seen.sum() < criteria.window_frames:
+    if is_seen.mean() < _LEAST_SEEN_TO_FAIL or is_seen.sum() < min(window, len(is_seen)):
         return [Finding(action=action, verdict="undecidable", reason=unseen) for action in actions]
-    comparison = _Comparison(keys, speeds[is_seen], is_flat[is_seen], first + np.flatnonzero(is_seen), criteria)
-    # Before a switch, the last few frames show whether it came early. Otherwise more of them tell more surely.
-    window = criteria.window_frames
-    found = list(comparison.findings(min(max(window, len(speeds) // 4), 2 * window) if is_last else window))
+    # Before a switch, the last few frames show whether it came early. At the video's end, more frames are surer.
+    last_frames = min(max(window, len(is_seen) // 4), 2 * window) if observed.ends_video else window
+    found = list(_Comparison(keys, observed, is_seen, criteria).findings(last_frames))
     if is_seen.mean() < _LEAST_SEEN_TO_PASS:
         doubt = {"verdict": "undecidable", "reason": unseen}
         return [it.model_copy(update=doubt) if it.verdict == "pass" else it for it in found]
     return found
 
 
+def _without_easing(observed: Observed, asked: NDArray[np.intp]) -> Floats:
+    """The speeds, less what the neighbouring stretches explain of any motion that was not asked for."""
+    wanted = np.tile(asked, (len(observed.speeds), 1))
+    wanted[observed.is_flat, PAN] = asked[PAN] or asked[LEFT]
+    eased = np.clip(observed.speeds, observed.easing.clip(max=0).sum(0), observed.easing.clip(min=0).sum(0))
+    eased[eased * wanted > 0] = 0
+    if asked[PAN] and asked[LEFT]:  # here travel against the strafe may be the stretch's own orbit
+        eased[:, LEFT] = 0
+    return observed.speeds - eased
+
+
 class _Comparison:
-    def __init__(
-        self, keys: KeyState, speeds: Floats, is_flat: NDArray[np.bool_], frames: NDArray[np.intp], criteria: Criteria
-    ) -> None:
-        self._keys, self._frames, self._criteria = keys, frames, criteria
-        self._asked = np.array([(pair[0] in keys) - (pair[1] in keys) for pair in _KEYS])
-        self._is_flat, self._speeds = bool(is_flat.mean() > 0.5), speeds.copy()
+    def __init__(self, keys: KeyState, observed: Observed, is_seen: NDArray[np.bool_], criteria: Criteria) -> None:
+        self._keys, self._criteria, self._asked = keys, criteria, directions(keys)
+        self._frames, is_flat = np.array(observed.frames)[is_seen], observed.is_flat[is_seen]
+        self._is_flat, self._speeds = bool(is_flat.mean() > 0.5), _without_easing(observed, self._asked)[is_seen]
+        # The mean of a few frames is less sure, so limits on unwanted motion are wider for them.
+        self._leniency = math.sqrt(max(1, 2 * criteria.window_frames / len(self._frames)))
+        radii: tuple[float, float] = _ANY_ORBIT
+        if self._asked[LEFT]:
+            known = observed.orbit_radius
+            radii = _LIKELY_ORBIT if known is None else (known * (1 - _ORBIT_CHANGE), known * (1 + _ORBIT_CHANGE))
+        # The camera orbits the man, so a pan comes with travel the other way. Take out the middle radius's travel.
+        pans = self._speeds[:, PAN] * abs(self._asked[PAN]) * ~is_flat
+        self._speeds[:, LEFT] += pans * np.mean(radii)
+        self._orbit_doubt = abs(pans.mean()) * (radii[1] - radii[0]) / 2
         if self._asked[LEFT]:  # a flat picture's slide counts for whichever was asked
-            self._speeds[is_flat, LEFT] = speeds[is_flat, PAN]
+            self._speeds[is_flat, LEFT] = self._speeds[is_flat, PAN]
             self._speeds[is_flat, PAN] *= abs(self._asked[PAN])
-        # The camera orbits the man, so a pan comes with travel the other way.
-        orbit = -_ORBIT_REACH * self._speeds[:, PAN].mean() * abs(self._asked[PAN])
-        self._orbit = min(orbit, 0), max(orbit, 0)
         self._means = self._without_orbit(self._speeds.mean(0))
 
     def findings(self, last_frames: int) -> Iterator[Finding]:
@@ -104,7 +119,7 @@ class _Comparison:
         yield from self._strays()
 
     def _steady(self) -> Finding:
-        limits = [_in_camera_units(axis, self._criteria.most_drift) for axis in range(4)]
+        limits = [_in_camera_units(axis, self._criteria.most_drift) * self._leniency for axis in range(4)]
         means = _rolling(self._speeds, 2 * self._criteria.window_frames)
         at, axis = map(int, np.unravel_index(np.abs(means / limits).argmax(), means.shape))
         if abs(means[at, axis]) <= limits[axis]:
@@ -113,18 +128,20 @@ class _Comparison:
         return Finding(action="holds steady", verdict="fail", reason=reason)
 
     def _happens(self, axis: int, last_frames: int) -> tuple[Verdict, str]:
-        criteria, sign, mean = self._criteria, self._asked[axis], self._speeds[:, axis].mean()
+        criteria, sign, mean = self._criteria, self._asked[axis], self._means[axis]
         least = _in_camera_units(axis, criteria.least_turn if axis < LEFT else criteria.least_movement)
         others = np.abs(np.delete(self._means, axis))
         needed = max(least, _LEAK * np.linalg.norm(others), _DIAGONAL * others[-1] if axis >= LEFT else 0)
         if self._is_flat and axis in (PAN, LEFT) and self._asked[PAN] * self._asked[LEFT] < 0:
             return "undecidable", "the pan and the strafe slide the picture opposite ways"
-        if sign * self._means[axis] < needed:
-            if axis == LEFT and max(sign * (mean - edge) for edge in self._orbit) >= needed:
-                return "undecidable", "the camera's orbit, which comes with a pan, could hide it"
-            if sign * self._means[axis] <= -needed:
-                return "fail", f"the camera {in_words(axis, mean)} instead"
-            return "fail", "the camera does not, or too little to count"
+        does_not = f"the camera does not {motion_name(axis, sign)}"
+        if sign * mean < needed:
+            fastest_strafe = sign * self._speeds[:, LEFT].mean() + self._orbit_doubt
+            if axis == LEFT and fastest_strafe >= max(needed, least_stray(axis, criteria)):
+                return "undecidable", "the camera's orbit, which comes with a pan, could hide the strafe"
+            if sign * mean <= -needed:
+                return "fail", f"the camera goes the other way: it {in_words(axis, mean)}"
+            return "fail", f"{does_not}, or too little to count"
 
         along, window = sign * self._speeds[:, axis], criteria.window_frames
         paces = _rolling(along, 2 * window)
@@ -132,18 +149,24 @@ class _Comparison:
         slowest = int(paces.argmin())
         for at, length in ((0, window), (slowest, 2 * window), (max(len(along) - last_frames, 0), last_frames)):
             if (speed := along[at : at + length].mean()) < pace:
-                seen = f"goes the other way: it {in_words(axis, sign * speed)}" if speed <= -pace else "does not"
-                return "fail", f"{self._when(at)} the camera {seen}"
-        if axis == PAN and (mismatch := self._wrong_sharpness(math.degrees(abs(mean)))):
-            return "fail", f"the camera {in_words(axis, mean)}, {mismatch}"
+                reverses = f"the camera goes the other way: it {in_words(axis, sign * speed)}"
+                return "fail", f"{self._when(at)} {reverses if speed <= -pace else does_not}"
+        if axis == PAN and (mismatch := self._wrong_sharpness(along)):
+            return "fail", f"the camera {in_words(axis, mean)}, but {mismatch}"
         return "pass", f"the camera {in_words(axis, mean)}"
 
-    def _wrong_sharpness(self, degrees: float) -> str | None:
-        # A flat picture gives no hint of its lens at all.
-        threshold, margin = self._criteria.sharp_pan, self._criteria.lens_margin ** (2 if self._is_flat else 1)
-        if "F" in self._keys:
-            return f"and a sharp pan has at least {threshold / margin:.1f}" if degrees < threshold / margin else None
-        return f"and a slow pan has at most {threshold * margin:.1f}" if degrees > threshold * margin else None
+    def _wrong_sharpness(self, along: Floats) -> str | None:
+        # A flat picture gives no hint of its lens, so its margin is wider.
+        threshold = math.radians(self._criteria.sharp_pan)
+        margin = self._criteria.lens_margin ** (2 if self._is_flat else 1)
+        # A short pan may reach its speed only in its second half.
+        is_short = len(along) < 2 * self._criteria.window_frames
+        speeds = along.mean(), along[len(along) // 2 * is_short :].mean()
+        if "F" in self._keys and max(speeds) < threshold / margin:
+            return f"a sharp pan is at least {in_numbers(PAN, threshold / margin)}"
+        if "F" not in self._keys and min(speeds) > threshold * margin:
+            return f"a slow pan is at most {in_numbers(PAN, threshold * margin)}"
+        return None
 
     def _strays(self) -> Iterator[Finding]:
         means = self._without_orbit(_rolling(self._speeds, FPS))
@@ -154,13 +177,14 @@ class _Comparison:
                 slope = math.tan(math.radians(self._criteria.most_heading_error))
                 limits = np.maximum(limits, slope * asked[:, LEFT:].sum(1))
             at = int(np.abs(means[:, axis] / limits).argmax())
-            if abs(means[at, axis]) > limits[at]:
+            if abs(means[at, axis]) > limits[at] * self._leniency:
                 reason = f"{self._when(at)} the camera also {in_words(axis, means[at, axis], self._is_flat)}"
-                yield Finding(action="nothing else", verdict="fail", reason=reason)
+                yield Finding(action="no other motion", verdict="fail", reason=reason)
 
     def _without_orbit(self, means: Floats) -> Floats:
+        """Only the sideways travel that no possible orbit explains."""
         means = means.copy()
-        means[..., LEFT] -= np.clip(means[..., LEFT], *self._orbit)
+        means[..., LEFT] -= np.clip(means[..., LEFT], -self._orbit_doubt, self._orbit_doubt)
         return means
 
     def _when(self, at: int) -> str:
@@ -172,5 +196,5 @@ def _in_camera_units(axis: int, speed: float) -> float:
 
 
 def _rolling(values: Floats, length: int) -> Floats:
-    """The mean of every run of that length, or of all if they are fewer."""
+    """The moving average over `length` values, or the mean of all the values if there are fewer."""
     return np.lib.stride_tricks.sliding_window_view(values, min(length, len(values)), axis=0).mean(-1)

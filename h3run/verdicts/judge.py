@@ -9,14 +9,18 @@ import numpy as np
 from pydantic import BaseModel, computed_field
 
 from h3run.schedule.grid import FPS, SLOT_FRAMES
-from h3run.schedule.keys import keys_by_clause
+from h3run.schedule.keys import NO_KEYS, keys_by_clause
 from h3run.schedule.plan import Plan
 from h3run.verdicts.camera import Floats
 from h3run.verdicts.criteria import Criteria
-from h3run.verdicts.findings import LEFT, Finding, Verdict, findings, in_words, least_stray
+from h3run.verdicts.findings import Finding, Observed, Verdict, directions, findings, least_stray
+from h3run.verdicts.lag import find_lag
 from h3run.verdicts.measure import Measured
+from h3run.verdicts.words import LEFT, PAN, in_words
 
-_SHOWN_SHARE = 0.2  # of the strongest motion
+_SHOWN_SHARE = 0.2  # a motion is put in words from this share of the strongest one
+_LEAST_TRANSITION_FRAMES = 2
+_EASING_DECAY = 0.8  # the most that is left of a motion one frame later, once its key is up
 
 
 class Motion(BaseModel, frozen=True):
@@ -47,7 +51,7 @@ class Motion(BaseModel, frozen=True):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def heading(self) -> float | None:
-        """Of the travel, in degrees to the left of straight ahead. None if there is none to speak of."""
+        """The travel's direction, in degrees to the left of straight ahead. None if the camera hardly travels."""
         travels = any(axis >= LEFT for axis in self.notable_axes)
         return round(math.degrees(math.atan2(self.left, self.forward)), 1) if travels else None
 
@@ -67,7 +71,7 @@ class Stretch(BaseModel, frozen=True):
     motion: Motion | None
     """None where nothing could be followed."""
     horizontal_flow: float
-    """Summed over the whole stretch, in the video's pixels. Positive is a pan to the left."""
+    """The flow summed over the whole stretch, in the video's pixels. Positive is a pan to the left."""
     vertical_flow: float
     """Positive is a tilt up."""
     expansion: float
@@ -77,7 +81,11 @@ class Stretch(BaseModel, frozen=True):
 class Asked(NamedTuple):
     clause: str
     frames: range
-    judged: range
+
+
+class Judgement(NamedTuple):
+    stretches: list[Stretch]
+    lag_frames: int | None
 
 
 class Coverage(NamedTuple):
@@ -99,63 +107,93 @@ def _judged_frames(stretches: Iterable[Stretch]) -> int:
 
 
 def overall(stretches: Iterable[Stretch], coverage: Coverage, criteria: Criteria) -> Verdict:
-    """Of a whole video, where some stretches may be too short to judge."""
+    """The verdict on a whole video, of which some stretches may be undecidable."""
     if any(stretch.verdict == "fail" for stretch in stretches):
         return "fail"
     return "pass" if min(coverage) >= criteria.least_judged else "undecidable"
 
 
-def asked_of(plan: Plan, video_frames: int, criteria: Criteria) -> list[Asked]:
-    """The plan's stretches, as far as the video lasts. Frames whose clauses are not known have none."""
+def clauses_of(plan: Plan, video_frames: int) -> list[str | None]:
+    """Each frame's clause, as far as both the plan and the video last. None where it is not known."""
     clauses = [slot.clause if slot else None for slot in plan.frame_slots()[:video_frames]]
-    if SLOT_FRAMES < video_frames < plan.num_frames:  # what follows its end may have been moved to a slot's start
+    if SLOT_FRAMES < video_frames < plan.num_frames:  # a switch after the video's end may have moved into its last slot
         clauses[-SLOT_FRAMES:] = [clauses[-SLOT_FRAMES - 1]] * SLOT_FRAMES
-    return stretches_of(clauses, video_frames, criteria)
+    return clauses
 
 
-def stretches_of(clauses: Sequence[str | None], video_frames: int, criteria: Criteria) -> list[Asked]:
-    stretches, start, transition = [], 0, criteria.transition_frames
+def stretches_of(clauses: Sequence[str | None]) -> list[Asked]:
+    stretches, start = [], 0
     for clause, frames in groupby(clauses):
         end = start + len(list(frames))
-        last = end - (transition if end < video_frames else transition // 2)
         if clause is not None:
-            stretches.append(Asked(clause, range(start, end), range(max(start + transition, 1), last)))
+            stretches.append(Asked(clause, range(start, end)))
         start = end
     return stretches
 
 
-def changes_in(stretches: Sequence[Asked], video_frames: int, criteria: Criteria) -> list[int]:
-    """Where to measure afresh, so that a switch that is a little late does not blur what is judged."""
-    judged = [it for it in stretches if len(it.judged) >= criteria.window_frames]
-    starts = [it.judged.start for it in judged if it.frames.start]
-    return starts + [it.judged.stop for it in judged if it.frames.stop < video_frames]
-
-
-def judge(stretches: Sequence[Asked], measured: Measured, criteria: Criteria) -> list[Stretch]:
-    cuts = measured.cuts()
+def judge(clauses: Sequence[str | None], measured: Measured, criteria: Criteria) -> Judgement:
+    """`clauses` has each frame's clause, from frame 0 on."""
+    asked, cuts = stretches_of(clauses), measured.cuts()
     speeds = np.where((measured.texture >= criteria.least_texture)[:, None], measured.camera, np.nan)
     speeds[cuts] = np.nan
-    return [_stretch(asked, measured, speeds, cuts, criteria) for asked in stretches]
+    switches = sorted({edge for it in asked for edge in (it.frames.start, it.frames.stop)} - {len(speeds)})
+    lag = find_lag(switches, speeds[: len(clauses)], criteria.most_lag_frames)
+    # A stretch's motion shows in its frames, moved by the lag.
+    shown = [range(max(it.frames.start + (lag or 0), 0), it.frames.stop + (lag or 0)) for it in asked]
+    judged = [_judged_part(it.frames, late, len(speeds), criteria) for it, late in zip(asked, shown, strict=True)]
+    radius = _orbit_radius(asked, judged, np.where(measured.is_flat[:, None], np.nan, speeds), criteria)
+    stretches = []
+    for it, late, rows in zip(asked, shown, judged, strict=True):
+        if (keys := keys_by_clause().get(it.clause)) is None:
+            found = [Finding(action=it.clause, verdict="undecidable", reason="no motion is known for this clause")]
+        elif not rows:
+            is_short = len(it.frames) < criteria.least_stretch_frames
+            reason = "too short to judge" if is_short else "the lag leaves too little of it in the video"
+            found = [Finding(action=it.clause, verdict="undecidable", reason=reason)]
+        else:
+            easing, ends_video = _easing(speeds, late, rows), late.stop >= len(speeds)
+            observed = Observed(rows, speeds[rows], measured.is_flat[rows], easing, ends_video, radius)
+            found = findings(keys, observed, criteria)
+        stretches.append(_stretch(it, found, rows or it.frames, measured, speeds, cuts))
+    return Judgement(stretches, lag)
 
 
-def _stretch(asked: Asked, measured: Measured, speeds: Floats, cuts: list[int], criteria: Criteria) -> Stretch:
-    clause, frames, judged = asked
-    is_long_enough = len(judged) >= criteria.window_frames
-    rows = judged if is_long_enough else frames
-    speeds, is_flat = speeds[rows], measured.is_flat[rows]
-    if clause not in keys_by_clause():
-        found = [Finding(action=clause, verdict="undecidable", reason="no motion is known for this clause")]
-    elif not is_long_enough:
-        found = [Finding(action=clause, verdict="undecidable", reason="too short to judge")]
-    else:
-        found = findings(
-            keys_by_clause()[clause], speeds, is_flat, judged.start, frames.stop == len(measured.flow), criteria
-        )
+def _judged_part(asked: range, shown: range, video_frames: int, criteria: Criteria) -> range:
+    """The frames in which a stretch shows, less its transitions. Empty if it is too short to judge."""
+    shown, ends_video = range(shown.start, min(shown.stop, video_frames)), shown.stop >= video_frames
+    if min(len(asked), len(shown) + _LEAST_TRANSITION_FRAMES) < criteria.least_stretch_frames:
+        return range(0)
+    spare = max((len(shown) - criteria.window_frames) // 2, _LEAST_TRANSITION_FRAMES)
+    transition = min(criteria.transition_frames, spare)
+    return range(max(shown.start + transition, 1), shown.stop - (transition // 2 if ends_video else transition))
+
+
+def _easing(speeds: Floats, shown: range, rows: range) -> Floats:
+    """`Observed.easing`: the speeds just outside the stretch, decaying into it."""
+    outside = shown.start - _LEAST_TRANSITION_FRAMES, shown.stop - 1 + _LEAST_TRANSITION_FRAMES
+    nearest = np.nan_to_num(speeds[np.clip(outside, 1, len(speeds) - 1)])
+    if shown.stop >= len(speeds):
+        nearest[1] = 0
+    return nearest[:, None] * _EASING_DECAY ** np.abs(np.subtract.outer(outside, rows))[..., None]
+
+
+def _orbit_radius(asked: Sequence[Asked], judged: Sequence[range], speeds: Floats, criteria: Criteria) -> float | None:
+    """How far the camera travels for each radian of a pan that has no strafe. None if the video shows no such pan."""
+    axes = (directions(keys_by_clause().get(it.clause, NO_KEYS)) for it in asked)
+    frames = [frame for way, rows in zip(axes, judged, strict=True) if way[PAN] and not way[LEFT] for frame in rows]
+    pans = speeds[frames][np.abs(speeds[frames, PAN]) > least_stray(PAN, criteria)]
+    return max(float(np.median(-pans[:, LEFT] / pans[:, PAN])), 0) if len(pans) >= criteria.window_frames else None
+
+
+def _stretch(
+    asked: Asked, found: list[Finding], rows: range, measured: Measured, speeds: Floats, cuts: list[int]
+) -> Stretch:
+    (clause, frames), speeds, is_flat = asked, speeds[rows], measured.is_flat[rows]
     if own_cuts := [f"{cut / FPS:.2f}" for cut in cuts if cut in frames]:
         found.append(Finding(action="no cut", verdict="fail", reason=f"a hard cut at {', '.join(own_cuts[:5])} s"))
 
     verdicts, is_seen = {finding.verdict for finding in found}, np.isfinite(speeds[:, 0])
-    right, down, growth = measured.flow[frames].sum(0).tolist()
+    right, down, growth, _ = measured.flow[frames].sum(0).tolist()
     return Stretch(
         frames=(frames.start, frames.stop),
         clause=clause,
@@ -169,7 +207,7 @@ def _stretch(asked: Asked, measured: Measured, speeds: Floats, cuts: list[int], 
 
 
 def by_slot(plan: Plan, speeds: Floats) -> list[list[float]]:
-    """Each shown slot's mean, with 0 for what is not known. The first frame has none, and takes the next one's."""
+    """Each shown slot's mean speeds, with 0 where they are not known. Frame 0 has no speed, and takes frame 1's."""
     known = np.nan_to_num(speeds)
     spans = [(max(slot.frames[0], 1), max(slot.frames[1], 2)) for slot in plan.shown_slots()]
     return [(known[start:end].sum(0) / max(len(known[start:end]), 1)).round(4).tolist() for start, end in spans]

@@ -1,10 +1,9 @@
 """What a video does at each frame. Only a few frames are in memory at a time."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 import cv2
@@ -19,7 +18,12 @@ from h3run.verdicts.flow import flow_between
 from h3run.verdicts.tracks import Grey, follow
 
 _LONGER_SIDE = 480
-_MOST_FRAMES_IN_A_FIT = 18
+_LEAST_FRAMES_IN_A_FIT, _MOST_FRAMES_IN_A_FIT = 5, 18
+_FRAMES_AHEAD = 24
+_SPLIT_COST = 0.5  # one more fit costs as much as so many frames whose flow is wholly unlike the rest of their fit
+_FLOW_WEIGHTS = (1, 1, 0.3, 0.3)  # a growth or a shear of 1 moves the usual pixel about 0.3 picture widths
+_LONGER_PREFERENCE = 0.02  # a fit's cost falls by this for each frame, since a longer fit sees depth better
+_STILL_FLOW = 0.0003  # slower flow is noise
 _NEIGHBOURS = 4
 _LEAST_TEXTURE_AT_A_CUT = 0.15
 _LEAST_JUMP, _JUMP_AGAINST_NEIGHBOURS = 0.012, 5
@@ -30,11 +34,11 @@ _LEAST_MOVEMENT_AROUND_A_PAUSE = 0.001
 class Measured:
     """A row for each frame: how the picture got there from the one before. Frame 0's is empty."""
 
-    flow: Floats  # [frames, (right, down, growth)], in picture widths
+    flow: Floats  # [frames, (right, down, growth, shear)], as `flow_between` gives them
     camera: Floats  # [frames, (pan left, tilt up, left, forward)] a second. Not a number where nothing was followed
     is_flat: NDArray[np.bool_]
     texture: Floats
-    movement: Floats  # of the faster corners, in lengths of the picture's longer side
+    movement: Floats  # how far the faster corners moved, in lengths of the picture's longer side
     width: int
 
     def cuts(self) -> list[int]:
@@ -59,13 +63,11 @@ class Measured:
         return np.r_[self.movement[before], self.movement[after]]
 
 
-def measure(
-    video: Path | NDArray[np.uint8], frames: int, changes: Iterable[int] = (), progress: Progress = silent
-) -> Measured:
-    """`changes` are frames at which the motion may change. No fit reaches across one, where it could cancel out."""
+def measure(video: Path | NDArray[np.uint8], frames: int, progress: Progress = silent) -> Measured:
+    """Measure the first `frames` of a file, or of RGB frames in memory. What was asked of them plays no part."""
     width, height = first_shown(video).size if isinstance(video, Path) else (video.shape[2], video.shape[1])
     measured = Measured(
-        flow=np.zeros((frames, 3)),
+        flow=np.zeros((frames, 4)),
         camera=np.full((frames, 4), np.nan),
         is_flat=np.zeros(frames, bool),
         texture=np.zeros(frames),
@@ -73,14 +75,22 @@ def measure(
         width=width,
     )
     pictures = _greys(video, width, height)
-    window = [next(pictures)]
+    waiting, start = [next(pictures)], 1  # the frames from `start - 1` on, whose corners are still to be followed
+
+    def read_flow(until: int) -> None:
+        if fresh := list(islice(pictures, max(min(until, frames) - (first := start - 1 + len(waiting)), 0))):
+            measured.flow[first : first + len(fresh)] = flow_between([waiting[-1], *fresh])
+            waiting.extend(fresh)
+
+    read_flow(start + _FRAMES_AHEAD)
     with ThreadPoolExecutor(1) as beside:
-        for start, end in pairwise(_window_edges(frames, changes)):
+        while start < frames:
             progress("measure", start - 1, frames - 1)
-            window = [window[-1], *islice(pictures, end - start)]
-            flow = beside.submit(flow_between, window)
-            _follow_the_camera(window, measured, start)
-            measured.flow[start:end] = flow.result()
+            length = _next_fit_length(measured.flow[start : start + _FRAMES_AHEAD])
+            following = beside.submit(_follow_the_camera, waiting[: length + 1], measured, start)
+            read_flow(start + length + _FRAMES_AHEAD)
+            following.result()
+            waiting, start = waiting[length:], start + length
     progress("measure", frames - 1, frames - 1)
     return measured
 
@@ -93,11 +103,21 @@ def _follow_the_camera(window: list[Grey], into: Measured, start: int) -> None:
             into.movement[rows] = np.percentile(np.linalg.norm(np.diff(tracks.places, axis=0), axis=2), 70, axis=1)
 
 
-def _window_edges(frames: int, changes: Iterable[int]) -> Iterator[int]:
-    for start, end in pairwise(sorted({1, frames, *(frame for frame in changes if 1 < frame < frames)})):
-        count = math.ceil((end - start) / _MOST_FRAMES_IN_A_FIT)
-        yield from (start + (end - start) * index // count for index in range(count))
-    yield frames
+def _next_fit_length(flow: Floats) -> int:
+    """How many of these frames to fit together. A fit ends where the flow changes, or two motions could cancel."""
+    flow = flow * _FLOW_WEIGHTS
+    flow /= np.sqrt((flow**2).sum(1).mean()) + _STILL_FLOW
+    # Optimal partitioning: from each frame on, the least cost of all fits to the end, and the first one's length.
+    best = {len(flow): (0.0, 0)}
+    for start in reversed(range(len(flow))):
+        lengths = range(_LEAST_FRAMES_IN_A_FIT, _MOST_FRAMES_IN_A_FIT + 1)
+        if costs := [
+            (length * flow[start : start + length].var(0).sum() + _SPLIT_COST + best[start + length][0], length)
+            for length in lengths
+            if start + length in best
+        ]:
+            best[start] = min(costs, key=lambda it: it[0] - _LONGER_PREFERENCE * it[1])
+    return best[0][1] if 0 in best else len(flow)
 
 
 def _greys(video: Path | NDArray[np.uint8], width: int, height: int) -> Iterator[Grey]:

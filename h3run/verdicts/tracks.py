@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 Grey = NDArray[np.uint8]
 Points = NDArray[np.float32]
 
-_CELLS = 330  # each gives at most one corner, so that a patch of fine detail cannot outvote the rest
-_LEAST_CORNER = 2e-5  # above what rounding and a codec leave on an even wall
-_PATCH = (21, 21)
+_CELLS = 330  # each cell gives at most one corner, so that a patch of fine detail cannot outvote the rest
+_LEAST_CORNER = 2e-5  # a corner must be stronger than what rounding and a codec leave on an even wall
+_PATCH = (24, 20)  # OpenCV vectorises a width that is a multiple of 8
 _ROUND_TRIP_PIXELS = 0.7
 _LEAST_SURVIVING = 0.3
 _LEAST_CORNERS = 12
+_MOST_REACH = 0.15  # in longer sides of the picture. Over a wider turn, the depths change too much for one fit
+_LEAST_STEPS = 3
 _AMPLE_TEXTURE, _LEAST_SIDE = 0.35, 200
 
 
@@ -28,7 +30,7 @@ class Tracks:
 
 
 def follow(frames: Sequence[Grey]) -> Iterator[Tracks]:
-    """Each starts on the last frame of the one before, where too few corners were left to go on."""
+    """When too few corners are left, or they have gone far, new tracks start on the last frame of the old ones."""
     frames = _at_a_scale_with_corners(frames)
     start, size = 0, np.array(frames[0].shape[::-1], np.float32)
     while start < len(frames) - 1:
@@ -39,6 +41,9 @@ def follow(frames: Sequence[Grey]) -> Iterator[Tracks]:
             if is_found.sum() < enough:
                 break
             places = np.concatenate([places, moved[None]])[:, is_found]
+            reach = np.percentile(np.linalg.norm(places[-1] - places[0], axis=1), 90) / size.max()
+            if reach > _MOST_REACH and min(len(places), len(frames) - index - 1) > _LEAST_STEPS:
+                break
         if len(places) > 1:
             yield Tracks((places - (size - 1) / 2) / size.max(), texture)
         else:
@@ -47,7 +52,7 @@ def follow(frames: Sequence[Grey]) -> Iterator[Tracks]:
 
 
 def _at_a_scale_with_corners(frames: Sequence[Grey]) -> list[Grey]:
-    """A soft scene has more of them when it is smaller."""
+    """Halve the frames while they have few corners: a soft scene has more corners when it is smaller."""
     softened = [np.asarray(cv2.GaussianBlur(frame, (0, 0), 0.8), np.uint8) for frame in frames]
     if max(frames[0].shape) < 2 * _LEAST_SIDE or min(frames[0].shape) < 64 or _corners(softened[0])[1] > _AMPLE_TEXTURE:
         return softened
