@@ -164,3 +164,8 @@ def test_findings_say_what_happened_with_units():
         r"the camera pans left at [\d.]+°/s, but a slow pan is at most 29\.2°/s",
         reasons,
     )
+
+
+def test_a_pass_is_measured_in_a_long_video_as_it_is_alone():
+    frames = filmed(("J", 32), ("", 16))[:16]
+    np.testing.assert_array_equal(measure(frames, 16, joins=[7]).camera[7:], measure(frames[6:], 10).camera[1:])

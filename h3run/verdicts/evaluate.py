@@ -92,13 +92,13 @@ def evaluate_with_plan(
     else:
         raise InputError(f"{video} has no record that matches it: say what it should show with `timeline`")
 
-    measured = measure(video, frames, progress)
+    joins = record.joins if record else [planned.new_frames(index)[0] for index in range(1, planned.passes)]
+    measured = measure(video, frames, joins, progress)
     stretches, lag_frames = judge(clauses_of(planned, frames), measured, criteria)
     coverage = Coverage.of(stretches, frames)
     verdict = overall(stretches, coverage, criteria)
     if verdict == "pass" and _misses_an_action(planned, frames, criteria):
         verdict = "undecidable"
-    joins = record.joins if record else [planned.new_frames(index)[0] for index in range(1, planned.passes)]
     # Beside a switch, the motion may slow because the keys asked it to.
     margin, lag = criteria.transition_frames, lag_frames or 0
     steady = [range(it.frames[0] + margin, it.frames[1] - margin) for it in stretches]

@@ -1,6 +1,6 @@
 """What a video does at each frame. Only a few frames are in memory at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -63,8 +63,14 @@ class Measured:
         return np.r_[self.movement[before], self.movement[after]]
 
 
-def measure(video: Path | NDArray[np.uint8], frames: int, progress: Progress = silent) -> Measured:
-    """Measure the first `frames` of a file, or of RGB frames in memory. What was asked of them plays no part."""
+def measure(
+    video: Path | NDArray[np.uint8], frames: int, joins: Iterable[int] = (), progress: Progress = silent
+) -> Measured:
+    """Measure the first `frames` of a file, or of RGB frames in memory. The keys play no part.
+
+    No fit reaches across one of the `joins`, so that a pass is measured in a long video as it is alone.
+    """
+    ends = {frames, *joins}
     width, height = first_shown(video).size if isinstance(video, Path) else (video.shape[2], video.shape[1])
     measured = Measured(
         flow=np.zeros((frames, 4)),
@@ -86,7 +92,8 @@ def measure(video: Path | NDArray[np.uint8], frames: int, progress: Progress = s
     with ThreadPoolExecutor(1) as beside:
         while start < frames:
             progress("measure", start - 1, frames - 1)
-            length = _next_fit_length(measured.flow[start : start + _FRAMES_AHEAD])
+            until = min(start + _FRAMES_AHEAD, *(end for end in ends if end > start))
+            length = _next_fit_length(measured.flow[start:until])
             following = beside.submit(_follow_the_camera, waiting[: length + 1], measured, start)
             read_flow(start + length + _FRAMES_AHEAD)
             following.result()
