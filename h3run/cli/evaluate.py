@@ -27,7 +27,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Judge by the camera's motion whether videos followed their timelines. Exits 0 whatever the verdicts."""
-    from h3run.reports.pages import check_page_path
+    from h3run.outputs.destination import check_page_path
     from h3run.verdicts.criteria import Criteria
     from h3run.verdicts.evaluate import evaluate_with_plan, in_percent
 

@@ -77,7 +77,8 @@ def experiment(
         show_json({"report": report, **results.model_dump(mode="json")})
     else:
         rows = [(arm.arm.name, *arm.counts.values(), arm.psnr) for arm in results.arms]
-        show(*table([("arm", *results.arms[0].counts, "PSNR"), *rows]), "", str(report))
+        outcomes = map(results.arms[0].outcome_in_words, results.arms[0].counts)
+        show(*table([("arm", *outcomes, "PSNR"), *rows]), "", str(report))
     summarize(runs)
 
 

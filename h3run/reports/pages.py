@@ -6,7 +6,6 @@ from typing import Any
 import jinja2
 
 from h3run.files import write_whole
-from h3run.outputs.destination import check_page_path  # noqa: F401 SHIM
 from h3run.schedule.keys import keys_by_clause
 from h3run.schedule.plan import Plan
 

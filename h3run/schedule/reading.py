@@ -89,7 +89,3 @@ def _read_fields(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError('a timeline is a JSON object, such as {"preset": "forward"}')
     return fields
-
-
-def errors_in_timeline(source: TimelineSource) -> Any:  # SHIM
-    return errors_in(place_of(source))

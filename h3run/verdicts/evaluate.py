@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.loader.pin import load_pin
 from h3run.media.prefix import last_frame_before
@@ -16,7 +17,7 @@ from h3run.schedule.explain import describe_lost_input
 from h3run.schedule.grid import FPS, SLOT_FRAMES
 from h3run.schedule.plan import Plan
 from h3run.schedule.planner import plan
-from h3run.schedule.reading import TimelineSource, errors_in_timeline, load_timeline
+from h3run.schedule.reading import TimelineSource, load_timeline, place_of
 from h3run.verdicts.criteria import Criteria
 from h3run.verdicts.findings import Verdict
 from h3run.verdicts.judge import Coverage, Stretch, by_slot, clauses_of, judge, overall, stretches_of
@@ -131,7 +132,7 @@ def evaluate_with_plan(
 def _plan_for(source: TimelineSource, frames: int, record: Record | None) -> Plan:
     """A preset with no length is held throughout. An extension's own timeline starts at its cut."""
     timeline = load_timeline(source)
-    with errors_in_timeline(source):
+    with errors_in(place_of(source)):
         if record and record.parent and plan(timeline, kept_frames=record.kept_frames).num_frames == frames:
             return plan(timeline, kept_frames=record.kept_frames)
         if timeline.preset and not (timeline.duration or timeline.num_frames):
