@@ -40,6 +40,7 @@ def test_a_manifest_becomes_an_indexed_dataset(cli, tmp_path):
     indexed = cli("index", "set")
     assert indexed.code == 0 and "left out" in indexed.err and "stray.mp4" in indexed.err
     short, walk = map(json.loads, (tmp_path / "set/metadata.jsonl").read_text().splitlines())
+    assert short.pop("prompts") == [{"frames": [0, 22], "prompt": "A man."}]
     assert short == {"file_name": "7.mp4", "prompt": "A man.", "seed": 0, "meta": "null", "actions": ["W"] * 22}
     assert json.loads(walk["meta"]) == meta and walk["actions"] == ["W"] * 120 + ["W+J"] * 12 + [""] * 12
 
@@ -199,7 +200,7 @@ def test_an_earlier_releases_dataset_needs_only_a_new_index(cli, tmp_path, opene
     write_manifest(tmp_path / "clips/metadata.jsonl", [old])
     shutil.copy(tmp_path / "clips/train/embedded.mp4", tmp_path / "clips/a::b.mp4")
     assert "Rename it" in cli("index", "clips").err
-    assert list(opened()) == ["embedded"]
+    assert list(opened()) == ["embedded", "speech", "take"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--seeds", "3", "--out", "clips/v.mp4"]])

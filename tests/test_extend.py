@@ -108,7 +108,7 @@ def test_a_retake_has_the_recorded_keys_and_several_get_a_page(cli, parent, tmp_
     page = (tmp_path / "parent-take.takes.html").read_text()
     assert page.count("<video") == 2 and "&lt;b&gt;Rain" in page
 
-    (tmp_path / "parent-take.takes.html").write_text("mine")
+    (tmp_path / "parent-take2.takes.html").write_text("mine")
     assert "is in the way" in cli("extend", "parent.mp4", "--at", 0.5, "--seeds", "1-2").err
 
 

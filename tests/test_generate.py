@@ -42,7 +42,7 @@ def test_upstreams_command_line_carries_over(cli, tmp_path):
     assert (result.code, result.out) == (0, "generated.mp4\n") and "the crop removes" in result.err
     assert names_in(tmp_path) == ["generated.first-frame.png", "generated.mp4", "generated.run.json"]
     record = json.loads((tmp_path / "generated.run.json").read_text())
-    assert (record["format"], record["seed"], record["request"]["timeline"]["preset"]) == (2, 5, "forward")
+    assert (record["format"], record["seed"], record["request"]["timeline"]["preset"]) == (3, 5, "forward")
     assert [branch["branch"] for branch in record["routing"]] == ["positive", "negative"]
     assert record["build"]["upstream_commit"].startswith("f0c7be2") and record["build"]["pinned"] is False
     assert record["result"]["seconds"].keys() >= {"load", "encode_text", "denoise", "decode"}

@@ -27,7 +27,6 @@ from h3run.media import video
 from h3run.model.vaes import Vaes
 from h3run.outputs.workspace import Workspace
 from h3run.record import provenance
-from h3run.record import run_files as outputs
 from h3run.record.run_files import RunFiles
 from h3run.runner import one_pass, store
 
@@ -148,7 +147,7 @@ def test_the_muxer_meeting_a_full_disk(runner, tmp_path, earlier, monkeypatch):
 
 
 def test_too_little_disk_is_found_before_sampling(runner, tmp_path, monkeypatch):
-    monkeypatch.setattr(outputs, "free_disk_bytes", lambda _: 1000)
+    monkeypatch.setattr("h3run.outputs.destination.free_disk_bytes", lambda _: 1000)
     with pytest.raises(h3run.RunError, match=r"needs up to [\d.]+ MB"):
         runner.generate(LONG, tmp_path)
     assert names_in(tmp_path) == []

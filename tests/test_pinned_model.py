@@ -41,7 +41,7 @@ def hub(tmp_path, monkeypatch):
     tiny_pin["lora"] |= {"size": len(server.lora), "sha256": hashlib.sha256(server.lora).hexdigest()}
     server.pin = tiny_pin
     monkeypatch.setattr(pin, "read_config", lambda _: tiny_pin)
-    monkeypatch.setattr("h3run.runner.runner.is_full_size", lambda _: False)
+    monkeypatch.setattr("h3run.runner.runner._check_full_size_can_run", lambda *_: None)
     pin.load_pin.cache_clear()
     yield server
     pin.load_pin.cache_clear()

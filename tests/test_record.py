@@ -194,7 +194,9 @@ def test_the_same_frames_give_the_same_bytes_whatever_the_cpu(monkeypatch):
 
 def test_a_take_copies_the_pictures_that_an_earlier_release_encoded(runner, tmp_path):
     old = ROOT / "tests/fixtures/format-2/embedded.mp4"
-    take = runner.extend(old, out=tmp_path / "take.mp4", preset="back", duration=1, steps=1).video
+    take = runner.extend(
+        old, out=tmp_path / "take.mp4", preset="back", duration=1, steps=1, allow_different_weights=True
+    ).video
 
     def pictures(path):
         with av.open(str(path)) as file:
@@ -234,7 +236,7 @@ def test_a_record_holds_its_plan_as_the_command_prints_it(cli, runner, tmp_path)
 def test_a_stored_record_of_format_1_opens_whole_and_verifies():
     stored = (STORED / "chained.run.json").read_text(encoding="utf-8")
     record = parse_record(stored)
-    assert within(json.loads(stored), record.model_dump(mode="json"))
+    assert within(json.loads(stored), record.model_dump(mode="json") | {"format": record.upgraded_from})
     passes = [(made.prompt, made.frames, made.reused) for made in record.result.passes]
     assert passes == [("A man in a café.", (0, 124), None), ("A man in a café.", (124, 132), None)]
     assert (record.parent, record.build.loras, record.build.processes) == (None, [], 1)
@@ -245,7 +247,7 @@ def test_a_stored_record_of_format_2_opens_whole_verifies_and_replays(cli):
     files = RunFiles(ROOT / "tests/fixtures/format-2/embedded.mp4")
     stored = json.loads(files.record.read_text(encoding="utf-8"))
     del stored["record_sha256"]
-    assert within(stored, files.read_record().model_dump(mode="json"))
+    assert within(stored | {"format": 3, "upgraded_from": 2}, files.read_record().model_dump(mode="json"))
     assert list(statuses(files.video).values()) == ["holds"] * 5 + ["not checked"]
     assert cli("replay", files.video, "--out", "again.mp4", "--json").json["status"] == "ok"
 
@@ -255,7 +257,7 @@ def test_a_stored_record_of_format_1_replays(cli):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [('{"format": 3}', "upgrade"), ("{", "not valid JSON"), ("[]", "not an h3run")]
+    ("text", "words"), [('{"format": 4}', "upgrade"), ("{", "not valid JSON"), ("[]", "not an h3run")]
 )
 def test_a_record_that_cannot_be_read_says_why(cli, made, text, words):
     made.record.write_text(text)

@@ -269,7 +269,7 @@ def test_openais_client_sends_a_timeline_as_an_object_and_other_clients_fields(s
     take = client.videos.extend(
         prompt="On.", seconds=omit, video=omit, extra_body=more
     )  # its own `video` takes only files
-    assert timeline_of(take).items() >= {"clauses": clauses, "steps": 1}.items()
+    assert (timeline_of(take)["cues"][-1]["actions"]["clauses"], timeline_of(take)["steps"]) == (clauses, 1)
 
     # The client drops each None, and any "" that starts a list or a column.
     for lossy in (

@@ -33,7 +33,7 @@ def test_every_part_of_the_request_and_every_kernel_is_in_the_key(runner, tmp_pa
         "sigmas": request.sigmas._replace(audio=request.sigmas.video),
         "guidance": 2.0,
     }
-    assert changes.keys() == {field.name for field in fields(PassRequest)}
+    assert changes.keys() == {field.name for field in fields(PassRequest)} - {"branches"}  # which follow from these
     assert not any(store.find(replace(request, **{name: value}), kernels) for name, value in changes.items())
     assert not any(store.find(request, kernels | {piece: "another"}) for piece in kernels)
 
