@@ -88,6 +88,8 @@ def two(folder):
             load_file(CASES / f"{name}.safetensors"),
         )
         found["errors"][name] = max(relative_error(ours[part], theirs[part]) for part in ("video", "audio"))
+        expected = json.loads((CASES / f"{name}.expected.json").read_text())
+        assert run.read_record().mask_sha256 == expected["mask_sha256"]
     found["processes"] = run.read_record().build.processes
 
     cancel = Event()

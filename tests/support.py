@@ -22,7 +22,16 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 TINY = ROOT / "tests/fixtures/tiny-h3"
 CASES = ROOT / "tests/fixtures/cases"
-CASE_NAMES = ["forward", "pan-reversal", "guided", "tiled", "free-text", "base-model"]
+CASE_NAMES = [
+    "forward",
+    "pan-reversal",
+    "guided",
+    "tiled",
+    "free-text",
+    "base-model",
+    "last-frame",
+    "last-frame-guided",
+]
 ON_TINY = ("--model", TINY, "--device", "cpu")
 ON_MINI = ("--model", "mini", "--device", "cpu")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import EXAMPLES, ON_TINY, last_kept_frame, segments, small
+from support import CASES, EXAMPLES, ON_TINY, last_kept_frame, segments, small
 from videos import damage_sound, sound_of, write_foreign, write_hdr
 
 import h3run
-from h3run.media.frames import _ToSdr, first_shown, read_frames
+from h3run.media.frames import _ToSdr, first_shown, own_frame, read_frames
 from h3run.model.vaes import Vaes
 from h3run.runner import one_pass
 
@@ -204,3 +204,11 @@ def test_on_mini_an_extension_that_turns_the_other_way_is_followed(tmp_path):
         ((0, 60), "pass"),
         ((60, 120), "pass"),
     ]
+
+
+def test_any_frame_can_be_the_last_that_is_kept_though_every_one_is_a_scene_cut(runner, tmp_path):
+    timeline = small(
+        preset="forward", num_frames=39, last_frame=CASES / "end-tall.png", first_frame=CASES / "end-tall.png"
+    )
+    video = runner.generate(timeline, tmp_path).video
+    assert np.array_equal([own_frame(video, number).pixels() for number in range(39)], list(read_frames(video)))

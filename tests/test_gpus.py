@@ -41,7 +41,7 @@ def under_torchrun(processes, scenario, folder):
 @pytest.mark.slow
 def test_two_processes_compute_what_upstream_computes_and_stay_in_step(tmp_path):
     found = under_torchrun(2, "two", tmp_path)
-    assert len(found["errors"]) == 6 and max(found["errors"].values()) < 3e-4 and found["processes"] == 2
+    assert len(found["errors"]) == 8 and max(found["errors"].values()) < 3e-4 and found["processes"] == 2
     assert found["cancelled"].startswith("Cancelled") and "not finite" in found["not finite"]
     alone, together = found["read for a first pass"]
     assert together == alone and found["read for a new prompt"] == 0

@@ -74,15 +74,18 @@ def test_each_stage(name):
     layout, vaes = tokens[0].layout, model.vaes
 
     noise = initial_noise(request.seed, layout, model.config, torch.device("cpu"))
-    texts, first_frame = model.embedder.embed(tokens, [], silent), encode_first_frame(vaes.video, request.image)
-    branch = Branch(model.transformer.module, layout, texts[0], first_frame, model.rules)
+    texts = model.embedder.embed(tokens, [], silent)
+    images = [encode_first_frame(vaes.video, image) for image in tokens[0].images]
+    branch = Branch(model.transformer.module, layout, texts[0], torch.cat(images, dim=2), model.rules)
     velocity = velocity_of(model, [branch], request.sigmas, 1, silent)(noise, 0)
     for part in ("video", "audio"):
         if f"noise_{part}" in theirs:
             assert getattr(noise, part).bfloat16().view(torch.int16).equal(theirs[f"noise_{part}"].view(torch.int16))
             assert relative_error(getattr(velocity, part), theirs[f"velocity_{part}"]) < TOLERANCE
     assert relative_error(torch.cat(texts[0]), theirs["prompt_embeds"]) < TOLERANCE
-    assert relative_error(video_rows(first_frame), theirs["first_frame_rows"]) < TOLERANCE
+    their_images = [theirs[name] for name in ("first_frame_rows", "last_frame_rows") if name in theirs]
+    for image, rows in zip(images, their_images, strict=True):
+        assert relative_error(video_rows(image), rows) < TOLERANCE
 
     bounds = [list(pair) for pair in pairwise(accumulate(layout.clause_rows, initial=layout.head_rows))]
     assert bounds == theirs.get("clause_rows", torch.empty(0)).tolist()

@@ -139,6 +139,18 @@ def test_the_probe_passes_sound_routing_even_with_more_groups_than_channels(tran
         probe(transformer, last_two_swapped, many, RULES)
 
 
+def test_the_probe_refuses_a_last_frame_that_is_routed_as_part_of_a_slot(transformer):
+    layout = replace(LAYOUT, last_vision_rows=(0, 1))
+    routes = Routes(layout, RULES.reads, CPU)
+    assert probe(transformer, routes, layout, RULES).closed_routes == layout.slots * (4 + 3 * (layout.slots - 1))
+    bounds = routes.own_slot_reads[0].bounds.tolist()
+    readers, keys = [range(*pair[:2]) for pair in bounds], [range(*pair[2:]) for pair in bounds]
+    last_frame = range(layout.head_rows + layout.slot_rows, layout.head_rows + layout.image_rows)
+    routes.own_slot_reads[0] = merge.Reads([last_frame, *readers], [keys[-1], *keys], CPU)
+    with pytest.raises(h3run.RunError, match="the last frame should give"):
+        probe(transformer, routes, layout, RULES)
+
+
 def test_the_probe_refuses_no_mask(transformer):
     with pytest.raises(h3run.RunError, match="the head should give"):
         probe(transformer, None, LAYOUT, RULES)

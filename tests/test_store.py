@@ -27,6 +27,7 @@ def test_every_part_of_the_request_and_every_kernel_is_in_the_key(runner, tmp_pa
     changes = {
         "prompt": "A cat.",
         "image": Image.frombytes("RGB", request.image.size[::-1], request.image.tobytes()),
+        "last_frame": request.image,
         "clauses": (*request.clauses[1:], "another"),
         "frames": 39,
         "seed": 1,

@@ -40,7 +40,7 @@ def make_next(queue, runner):
     """As the worker would."""
     queue.open_for([model_id for (model_id,) in queue._run("SELECT model_id FROM jobs")], {"identity": runner.identity})
     entry = queue.take_next()
-    worker._make(queue, runner, entry.id, entry.facts["passes"], Event())
+    worker._make(queue, runner, entry.id, Event())
     return queue.get(entry.id)
 
 

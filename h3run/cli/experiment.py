@@ -12,7 +12,7 @@ from h3run.cli.launching import take_place
 from h3run.cli.output import in_flags, say, show, show_json, table
 from h3run.cli.progress import showing_progress
 from h3run.cli.runs import run_all, summarize
-from h3run.errors import H3RunError
+from h3run.errors import H3RunError, InputError
 from h3run.parallel.processes import Processes
 from h3run.resources import shipped
 
@@ -30,6 +30,7 @@ def experiment(
     shot: options.ShotFlags,
     seed: options.Seed = None,
     seeds: options.Seeds = None,
+    attempts: Annotated[int, typer.Option(hidden=True)] = 1,
     model: options.ModelFlags,
     gpus: options.Gpus = None,
     out: Annotated[Path, typer.Option(help="Where the experiment's own folder is made.", metavar="FOLDER")] = Path(),
@@ -39,6 +40,8 @@ def experiment(
     as_json: options.Json = False,
 ) -> None:
     """Make paired runs that differ in one thing, judge them, and write a report. Given again, it goes on."""
+    if attempts != 1:
+        raise InputError("an experiment takes no `attempts`: keeping the passes that the judge likes would bias it")
     take_place(gpus)
     from h3run.experiment.definition import Setting, load_definition
     from h3run.experiment.design import Design

@@ -33,10 +33,12 @@ def extend(
     at: Annotated[
         float | None, typer.Option(help="Keep the frames before this time. Default: all.", metavar="SECONDS")
     ] = None,
+    last_frame: options.LastFrame = None,
     actions: options.ActionFlags,
     scene: options.ShotFlags,
     seed: options.Seed = None,
     seeds: options.Seeds = None,
+    attempts: options.Attempts = 1,
     model: options.ModelFlags,
     allow_different_weights: options.AllowDifferentWeights = False,
     gpus: options.Gpus = None,
@@ -48,8 +50,8 @@ def extend(
     """Continue, retake or branch a video from any frame.
 
     What you leave open is inherited from the video's record, in place of the defaults below: the prompt at the cut, \
-the size, steps and guidance, and the model with its LoRAs, patch and profile. A retake also inherits the keys and \
-cues, and takes the next seed. The times that you give count from the cut.
+the size, steps and guidance, and the model with its LoRAs, patch and profile. A retake also inherits the keys, the \
+cues and the last frame, and takes the next seed. The times that you give count from the cut.
 
     Without a name in --out, takes number themselves: NAME-take.mp4, NAME-take2.mp4, and so on.
     """
@@ -66,7 +68,8 @@ cues, and takes the next seed. The times that you give count from the cut.
         settings = recorded_options(record, video, named, progress) if record else named
         loras = parse_loras(settings.get("loras", ()))
         card, overrides = read_card(settings.get("model"), loras), asdict(actions) | asdict(scene)
-        shot = take(video, at, timeline, card.defaults, has_turbo(loras), strict, seed=seed, **overrides)
+        overrides |= {"seed": seed, "last_frame": last_frame}
+        shot = take(video, at, timeline, card.defaults, has_turbo(loras), strict, **overrides).with_attempts(attempts)
         shot.with_seed(max(listed_seeds, default=None))
         meant = {*shot.model} if allow_different_weights else {*named}
         if "model" in named and settings.get("checkpoint") is None:  # another model brings its own
@@ -96,7 +99,9 @@ def _description(shot: "Shot", settings: Mapping[str, Any], seeds: Sequence[int]
     """All that the take runs with, whether it was given or inherited."""
     timeline, kept, patch = shot.timeline, shot.kept_frames, settings.get("patch", DEFAULT_PATCH)
     loras = [f"{name}:{strength:g}" for name, strength in parse_loras(settings.get("loras", ()))]
-    rows = [(f"  from {it.frames[0] / FPS:.2f} s", repr(it.prompt)) for it in new_prompts(shot.plan)]
+    rows: list[tuple[str, object]] = [
+        (f"  from {it.frames[0] / FPS:.2f} s", repr(it.prompt)) for it in new_prompts(shot.plan)
+    ]
     rows += [
         ("  settings", f"{shot.size[0]}×{shot.size[1]}, {timeline.steps} steps, guidance {timeline.cfg_scale:g}"),
         ("  seed", ", ".join(map(str, seeds or [shot.seed]))),
@@ -104,6 +109,7 @@ def _description(shot: "Shot", settings: Mapping[str, Any], seeds: Sequence[int]
         ("  LoRAs", ", ".join([settings.get("checkpoint") or "the model's own", *loras])),
         ("  patch, profile", f"{getattr(patch, 'name', patch)}, {settings.get('profile', DEFAULT_PROFILE)}"),
     ]
+    rows += [("  last frame", timeline.last_frame)] if isinstance(timeline.last_frame, Path) else []
     lengths = f"Keeping {kept} frames ({kept / FPS:.2f} s), and making {shot.plan.num_frames - kept} new ones"
     return [
         f"{lengths}. What was not given is inherited:" if shot.parent and shot.parent.passes else f"{lengths}:",

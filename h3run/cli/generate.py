@@ -30,10 +30,12 @@ def generate(
         typer.Argument(help="Timelines, or .jsonl manifests of them. With none, the flags give the whole request."),
     ] = None,
     first_frame: options.FirstFrame = None,
+    last_frame: options.LastFrame = None,
     actions: options.ActionFlags,
     scene: options.ShotFlags,
     seed: options.Seed = None,
     seeds: options.Seeds = None,
+    attempts: options.Attempts = 1,
     model: options.ModelFlags,
     gpus: options.Gpus = None,
     out: options.Out = None,
@@ -51,8 +53,9 @@ def generate(
 
     card, share = read_card(model.model, model.loras or ()), options.parse_shard(shard)
     listed_seeds = options.listed_seeds(seed, seeds)
-    overrides = asdict(actions) | asdict(scene) | {"first_frame": first_frame, "seed": seed}
-    shots = read_shots(timelines or [None], card.defaults, strict, overrides)
+    overrides = asdict(actions) | asdict(scene) | {"first_frame": first_frame, "last_frame": last_frame, "seed": seed}
+    read = read_shots(timelines or [None], card.defaults, strict, overrides)
+    shots = {name: shot.with_attempts(attempts) for name, shot in read.items()}
     if len(shots) * len(listed_seeds) > limits.RUNS:
         raise InputError(f"a batch is limited to {limits.RUNS:,} runs, and this has {len(shots) * len(listed_seeds):,}")
     load_timeline(next(iter(shots.values())).timeline, seed=max(listed_seeds, default=None))

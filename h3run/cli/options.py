@@ -24,6 +24,7 @@ def _flag(name: str, panel: str | None, words: str, metavar: str | None = None) 
 _TIMELINE, _MODEL, _OUTPUT = "Override the timeline", "Model", "Output"
 
 FirstFrame = Annotated[Path | None, _flag("--first-frame", _TIMELINE, "The image to start from.", "IMAGE")]
+LastFrame = Annotated[Path | None, _flag("--last-frame", _TIMELINE, "An image to end on.", "IMAGE")]
 Prompt = Annotated[str | None, _flag("--scene-prompt", _TIMELINE, "The scene, in words.")]
 PromptAt = Annotated[
     list[str] | None, _flag("--prompt-at", _TIMELINE, 'Another prompt from a time on: "8: It rains."', "TIME:TEXT")
@@ -88,6 +89,9 @@ Overlay = Annotated[bool, _flag("--overlay", _OUTPUT, "Also write NAME.overlay.m
 NoReuse = Annotated[bool, _flag("--no-reuse", _OUTPUT, "Make every pass afresh, and leave the cache of passes alone.")]
 AllowDifferentWeights = Annotated[
     bool, _flag("--allow-different-weights", _MODEL, "Run even if the model or a LoRA is not the recorded one.")
+]
+Attempts = Annotated[
+    int, _flag("--attempts", None, "Judge each pass, and make it up to N times until it follows its keys.", "N")
 ]
 Json = Annotated[bool, _flag("--json", None, "Print the result as JSON.")]
 Strict = Annotated[bool, _flag("--strict", None, "Refuse a timeline whose keys are cancelled, merged or dropped.")]

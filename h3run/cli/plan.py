@@ -38,14 +38,15 @@ def plan(
     prompt_at: options.PromptAt = None,
     event_at: options.EventAt = None,
     first_frame: options.FirstFrame = None,
+    last_frame: options.LastFrame = None,
     model: options.Model = None,
     patch: options.Patch = None,
 ) -> None:
     """Show what the model will be told, and what is lost on the way. Needs no weights."""
     source, patch = timeline or {"preset": "forward"}, patch or DEFAULT_PATCH
     keys = {"preset": preset, "actions": actions, "num_frames": num_frames, "duration": duration}
-    scene = {"prompt": prompt, "prompt_at": prompt_at, "event_at": event_at, "first_frame": first_frame}
-    loaded = load_timeline(source, **keys, **scene)
+    scene = {"prompt": prompt, "prompt_at": prompt_at, "event_at": event_at}
+    loaded = load_timeline(source, **keys, **scene, first_frame=first_frame, last_frame=last_frame)
     defaults = read_card(model).defaults
     with errors_in(timeline):
         planned = planner.plan(loaded.with_defaults(defaults), strict=strict)
@@ -96,12 +97,13 @@ def _pass_table(planned: Plan, every_pass: bool) -> list[str]:
 
 
 def _image_notes(timeline: Timeline, defaults: Defaults) -> list[str]:
-    if timeline.first_frame is None:
+    if not timeline.images:
         return []
     from h3run.schedule.first_frame import first_frame_notes
 
     try:
-        return first_frame_notes(timeline.first_frame, timeline.size(defaults))
+        size = timeline.size(defaults)
+        return [note for name, image in timeline.images.items() for note in first_frame_notes(image, size, name)]
     except InputError as error:
         return [f"This cannot be generated yet: {error}."]
 

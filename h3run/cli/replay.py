@@ -19,6 +19,9 @@ def replay(
     first_frame: Annotated[
         Path | None, typer.Option(help="The original image, if NAME.first-frame.png is gone.", metavar="IMAGE")
     ] = None,
+    last_frame: Annotated[
+        Path | None, typer.Option(help="The original image, if NAME.last-frame.png is gone.", metavar="IMAGE")
+    ] = None,
     model: Annotated[str | None, typer.Option(help="Where the model is now.", metavar="FOLDER")] = None,
     checkpoint: Annotated[str | None, typer.Option(help="Where the LoRA is now.", metavar="FILE")] = None,
     loras: Annotated[
@@ -43,6 +46,7 @@ def replay(
             out or video.with_name(f"{video.stem}-replay.mp4"),
             Saving(overwrite, save_latents, embed_record),
             first_frame=first_frame,
+            last_frame=last_frame,
             allow_different_weights=allow_different_weights,
             model=model,
             checkpoint=checkpoint,

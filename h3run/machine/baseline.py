@@ -47,7 +47,7 @@ class Baseline:
         head_input = Tokenizer(description.configs.folder).head_input
         texts = [encoder.encode([head_input(it), *map(clause_input, it.clauses)], silent) for it in branches]
         Filler(sources["vae"], device, torch.float32).fill(self._vae)
-        self._first_frame = video_rows(encode_first_frame(self._vae, branches[0].image))
+        self._first_frame = video_rows(encode_first_frame(self._vae, branches[0].images[0]))
         self._vae.to("cpu")
 
         kept = internals.full_precision_parts(self._transformer)

@@ -17,6 +17,7 @@ Pixels = NDArray[np.uint8]  # [height, width, 3]
 
 _EXACT_ROUNDING = 0xC2000  # swscale's accurate_rnd, bitexact and full_chroma_int
 _ROUNDING_FRAMES = 0.25  # some files keep times in whole milliseconds
+_MOST_FRAMES_BETWEEN_IDRS = 250  # x264's. From any other key frame, FFmpeg may drop the first that it decodes
 _HDR_TRANSFERS = (16, 18)  # FFmpeg's numbers for PQ and HLG
 
 
@@ -89,7 +90,7 @@ class Shown:
         return abs(b) > abs(a), -1 if across < 0 else 1, -1 if down < 0 else 1
 
 
-def shown_frames(video: Path) -> Iterator[Shown]:
+def shown_frames(video: Path | bytes) -> Iterator[Shown]:
     with opened(video) as file:
         stream = file.streams.video[0]
         usual, aspect = 1 / float(stream.guessed_rate or FPS), float(stream.sample_aspect_ratio or 1)
@@ -112,11 +113,11 @@ def first_shown(video: Path) -> Shown:
 
 
 def own_frame(video: Path | bytes, number: int) -> Shown:
-    """One frame of a video that h3run made. Its rate is constant, so decoding starts at the key frame before."""
+    """One frame of a video that h3run made. Its rate is constant, so decoding can start a little before."""
     with opened(video) as file:
         stream = file.streams.video[0]
         start = stream.start_time or 0
-        file.seek(start + int(number / stream.time_base / FPS), stream=stream)
+        file.seek(start + int(max(number - _MOST_FRAMES_BETWEEN_IDRS, 0) / stream.time_base / FPS), stream=stream)
         for frame in file.decode(stream):
             if round((frame.pts - start) * stream.time_base * FPS) == number:
                 return Shown((number + 1) / FPS, frame, 1, _ToSdr())
@@ -132,5 +133,5 @@ def at_our_rate(video: Path) -> Iterator[Shown]:
             due += 1
 
 
-def read_frames(video: Path) -> Iterator[Pixels]:
+def read_frames(video: Path | bytes) -> Iterator[Pixels]:
     return (shown.pixels() for shown in shown_frames(video))

@@ -41,7 +41,7 @@ def _video_latents(rows: Tensor, shape: torch.Size) -> Tensor:
 
 
 class RowInputs:
-    """A block's inputs for this process's rows, whose order is head | first frame | audio | video | clauses."""
+    """A block's inputs for this process's rows, whose order is head | images | audio | video | clauses."""
 
     def __init__(
         self, transformer: Any, layout: Layout, rules: Rules, device: torch.device, merge: str, group: Group
@@ -50,7 +50,7 @@ class RowInputs:
         self.routes = Routes(layout, rules.reads, device, merge, group)
         self._rotary = transformer.rope(torch.from_numpy(layout.positions(rules)[order][own]).to(device))
         lines = torch.from_numpy(layout.tags()[order])
-        lines[layout.head_rows : layout.head_rows + layout.slot_rows] = FIRST_FRAME_LINE
+        lines[layout.head_rows : layout.head_rows + layout.image_rows] = FIRST_FRAME_LINE
         self._lines = lines[own].to(device)
         for per_row in (*self._rotary, self._lines):
             internals.mark_dynamic(per_row, 0)
@@ -68,16 +68,16 @@ class Branch:
         transformer: Any,
         layout: Layout,
         texts: Sequence[Tensor],
-        first_frame: Tensor,
+        images: Tensor,  # the latents of the first frame and of any last frame, one slot each
         rules: Rules,
         merge: str = PLAIN,
         form: str = EAGER,
         group: Group = ALONE,
     ) -> None:
         self.transformer, self.layout, self._run = transformer, layout, transformer_block(form)
-        self.rows, self._group = RowInputs(transformer, layout, rules, first_frame.device, merge, group), group
+        self.rows, self._group = RowInputs(transformer, layout, rules, images.device, merge, group), group
         head, *clauses = refine(transformer, texts, rules)
-        before = torch.cat([head, transformer.proj_in(video_rows(first_frame)).to(head.dtype)])
+        before = torch.cat([head, transformer.proj_in(video_rows(images)).to(head.dtype)])
 
         # Each process's part of each kind of row, counted within that kind.
         edges = 0, len(before), layout.static_rows, layout.dense_rows, layout.rows
@@ -87,7 +87,7 @@ class Branch:
         self._before = before[befores[group.rank]]
         self._clauses = torch.cat([head[:0], *clauses])[clause_parts[group.rank]]
         counts = torch.tensor([_length(self._audios[group.rank]), _length(self._videos[group.rank])])
-        self._output_times = torch.tensor([AUDIO_TIME, VIDEO_TIME]).repeat_interleave(counts).to(first_frame.device)
+        self._output_times = torch.tensor([AUDIO_TIME, VIDEO_TIME]).repeat_interleave(counts).to(images.device)
 
     def velocity(
         self, latents: Latents, blocks: Iterable[nn.Module], tables: Tensor, embedded_times: Tensor

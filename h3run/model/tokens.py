@@ -16,7 +16,7 @@ from h3run.routing.layout import Layout, audio_steps
 from h3run.schedule import grid
 from h3run.schedule.first_frame import pixels_sha256
 
-_PICTURE_LABEL = "<Picture 1>: "
+_PICTURE_LABEL = "<Picture {}>: "
 _PROMPT_TAGS = (
     "<d>",
     "</d>",
@@ -33,13 +33,13 @@ class Tokens:
     """One guidance branch's text."""
 
     head: tuple[int, ...]
-    image: Image.Image
+    images: Sequence[Image.Image]  # the first frame, and any last frame
     clauses: list[tuple[int, ...]]
     layout: Layout
 
     @cached_property
     def head_sha256(self) -> str:
-        return json_sha256([self.head, self.image.size, pixels_sha256(self.image)])
+        return json_sha256([self.head, [(image.size, pixels_sha256(image)) for image in self.images]])
 
 
 def clause_input(ids: Sequence[int]) -> dict[str, Tensor]:
@@ -66,23 +66,35 @@ class Tokenizer:
             ids += [self._tags[part]] if part in self._tags else self._text(part, add_special_tokens=False).input_ids
         return tuple(ids)
 
-    def branch(self, prompt: str, image: Image.Image, clauses: Sequence[str], frames: int) -> Tokens:
+    def branch(
+        self,
+        prompt: str,
+        image: Image.Image,
+        clauses: Sequence[str],
+        frames: int,
+        last_frame: Image.Image | None = None,
+    ) -> Tokens:
         pads = self._image.get_number_of_image_patches(image.height, image.width) // self._image.merge_size**2
-        label, vision = self.plain(_PICTURE_LABEL), (self._vision_start, *[self._image_pad] * pads, self._vision_end)
-        head = label + vision + self.plain(prompt)
+        vision = self._vision_start, *[self._image_pad] * pads, self._vision_end
+        images, head, vision_rows = [image, last_frame] if last_frame else [image], tuple[int, ...](), []
+        for number in range(1, len(images) + 1):
+            head += self.plain(_PICTURE_LABEL.format(number)) + vision
+            vision_rows.append((len(head) - len(vision), len(head)))
+        head += self.plain(prompt)
         distinct = {clause: self.plain(clause) for clause in set(clauses)}
         layout = Layout(
             head_rows=len(head),
-            vision_rows=(len(label), len(label) + len(vision)),
+            vision_rows=vision_rows[0],
+            last_vision_rows=vision_rows[1] if last_frame else None,
             clause_rows=tuple(len(distinct[clause]) for clause in clauses),
             slots=grid.slot_count(frames),
             rows_high=image.height // grid.ROW_PIXELS,
             rows_wide=image.width // grid.ROW_PIXELS,
             audio_steps=audio_steps(frames),
         )
-        return Tokens(head, image, [distinct[clause] for clause in clauses], layout)
+        return Tokens(head, images, [distinct[clause] for clause in clauses], layout)
 
     def head_input(self, tokens: Tokens) -> dict[str, Tensor]:
         """A head as the text encoder takes it."""
-        ids, pixels = torch.tensor([tokens.head]), self._image(images=[tokens.image], return_tensors="pt")
+        ids, pixels = torch.tensor([tokens.head]), self._image(images=tokens.images, return_tensors="pt")
         return {"input_ids": ids, "mm_token_type_ids": (ids == self._image_pad).int(), **pixels}

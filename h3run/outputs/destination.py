@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -64,10 +64,10 @@ class Destination:
     files: RunFiles
     saving: Saving
     asked: Record  # the run's record, before any pass is made
-    first_frame: Image.Image
+    images: Mapping[str, Image.Image]  # the first frame, and any last frame
     original: Path | None  # the video that this one is made from
     disk_bytes: int
-    inputs: Collection[Path]  # the resolved paths of the images that this run, or its batch, starts from
+    inputs: Collection[Path]  # the resolved paths of the images that this run, or its batch, is given
 
     def check(self) -> bool:
         """Refuse a run that would lose a file. True if the video is there already and is to be kept."""
@@ -108,7 +108,7 @@ class Destination:
         workspace = Workspace(self.files)
         if not (passes := workspace.finished_passes):
             return
-        same_request = [it for it in workspace.attempts if not run_differences(it, self.asked)]
+        same_request = [it for it in workspace.runs if not run_differences(it, self.asked)]
         differences = [build_differences(it.build, self.asked.build) for it in same_request]
         if differences and all(differences):
             log.warning(
@@ -121,15 +121,13 @@ class Destination:
         for twin in (files.video.with_suffix(suffix) for suffix in _MP4_SUFFIXES):
             if twin.exists() and not (files.video.exists() and twin.samefile(files.video)):
                 raise InTheWay(f"{files.video} would share its record's name with {twin.name}. Choose another `out`")
-        changes_image = not side.shows(self.first_frame)
-        if changes_image and files.first_frame.resolve() in self.inputs:
-            raise InputError(
-                f"{files.first_frame} is an input, and {files.video.name} would replace it. Choose another `out`"
-            )
-        written = {files.record: True, files.first_frame: changes_image}
-        for path, is_written in (written | {files.latents: saving.save_latents, files.overlay: saving.overlay}).items():
-            if is_written:
-                check_side_file(side, path)
+        written = {files.record: True, files.latents: saving.save_latents, files.overlay: saving.overlay}
+        for name, path in files.images.items():
+            written[path] = not side.shows(path, self.images[name]) if name in self.images else side.is_ours(path)
+            if written[path] and path.resolve() in self.inputs:
+                raise InputError(f"{path} is an input, and {files.video.name} would replace it. Choose another `out`")
+        for path in filter(written.get, written):
+            check_side_file(side, path)
         return side
 
     def _would_come_out_the_same(self) -> bool:

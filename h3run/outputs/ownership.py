@@ -1,8 +1,9 @@
 """Which of the files with a video's side names h3run wrote for it. No other is ever replaced or removed."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ _RECORD_STARTS = [b'{\n "format": %d,\n "seed": ' % number for number in range(2
 _PAGE_MARK = b'<meta name="generator" content="h3run">'
 
 
-def save_first_frame(image: Image.Image, path: Path, video: Path) -> None:
+def save_image(image: Image.Image, path: Path, video: Path) -> None:
     """With a mark that an editor would not keep right, and that a copy under another name does not fit."""
     mark = PngImagePlugin.PngInfo()
     mark.add_text(_PNG_MARK, f"{pixels_sha256(image)} {json_sha256(video.stem)}")
@@ -58,8 +59,8 @@ class SideFiles:
 
     def is_ours(self, path: Path) -> bool:
         files = self.files
-        tests = {
-            files.first_frame: self._is_first_frame,
+        tests: dict[Path, Callable[[], bool]] = {
+            **{image: partial(self._is_image, name) for name, image in files.images.items()},
             files.latents: self._is_latents,
             files.overlay: self._is_overlay,
         }
@@ -67,21 +68,21 @@ class SideFiles:
             return path.is_file() and not path.is_symlink() and (tests[path]() if path in tests else _is_record(path))
         return False
 
-    def shows(self, image: Image.Image) -> bool:
-        """Whether the first frame's file has just these pixels, whoever wrote it. It can then stay."""
-        with suppress(OSError, Image.DecompressionBombError), Image.open(self.files.first_frame) as there:
+    def shows(self, path: Path, image: Image.Image) -> bool:
+        """Whether the file has just these pixels, whoever wrote it. It can then stay."""
+        with suppress(OSError, Image.DecompressionBombError), Image.open(path) as there:
             is_plain = there.format == "PNG" and "icc_profile" not in there.info and not there.getexif()
             return (
                 is_plain and (there.mode, there.size) == (image.mode, image.size) and there.tobytes() == image.tobytes()
             )
         return False
 
-    def _is_first_frame(self) -> bool:
-        with Image.open(self.files.first_frame) as image:
+    def _is_image(self, name: str) -> bool:
+        with Image.open(self.files.images[name]) as image:
             pixels = pixels_sha256(image)
             marked_pixels, _, marked_name = str(image.info.get(_PNG_MARK)).partition(" ")
         # The record tells if all were renamed together. Format 1 left no mark, but always wrote this file.
-        if self.record and self.record.request.first_frame_sha256 == pixels:
+        if self.record and self.record.request.image_sha256s.get(name) == pixels:
             return marked_pixels == pixels or self.record.upgraded_from == 1
         return (marked_pixels, marked_name) == (pixels, json_sha256(self.files.video.stem))
 

@@ -43,7 +43,7 @@ class Workspace:
         return len(list(self.passes.glob(f"{_HASH}.safetensors")))
 
     @property
-    def attempts(self) -> list[Record]:
+    def runs(self) -> list[Record]:
         """What the finished passes were made for, and on which builds."""
         return list(filter(None, map(record_in, sorted(self.passes.glob("*.json")))))
 
@@ -51,7 +51,7 @@ class Workspace:
     def is_claimed(self) -> bool:
         return any(map(leases.is_held, leases.leases_in(self._folder)))
 
-    def note_attempt(self, record: Record) -> None:
+    def note_run(self, record: Record) -> None:
         """Call once the run has a finished pass."""
         name = json_sha256([record.request.model_dump(), record.build.bearing_on_bits()])[:32]
         write_whole(self.passes / f"{name}.json", record.as_file())
@@ -82,10 +82,8 @@ class Workspace:
         The record comes in first, since it shows whose the other files are.
         """
         files, staged, side = self._files, self.staged, SideFiles(self._files)
-        extras = [name for name in ("first_frame", "latents") if getattr(staged, name).exists()]
-        going = [files.overlay, files.latents, files.failure_beside_a_video]
-        if "first_frame" in extras:
-            going.append(files.first_frame)
+        extras = [name for name in (*files.images, "latents") if getattr(staged, name).exists()]
+        going = [files.overlay, files.latents, files.failure_beside_a_video, *files.images.values()]
         for old in [*filter(side.is_ours, going), files.video]:
             with suppress(FileNotFoundError):
                 old.rename(self._claim / f"replaced-{old.name}")
@@ -98,7 +96,7 @@ class Workspace:
         if self._folder.exists():
             with suppress(Busy, OSError), self.claimed():
                 finished = record_in(self._files.record)
-                if finished and any(not run_differences(attempt, finished) for attempt in self.attempts):
+                if finished and any(not run_differences(run, finished) for run in self.runs):
                     self._drop_passes()
 
     def discard(self) -> None:

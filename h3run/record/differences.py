@@ -15,7 +15,8 @@ def run_differences(finished: Record, asked: Record) -> list[str]:
 
     def settings(record: Record) -> dict[str, Any]:
         request, parent = record.request, record.parent
-        inputs = {"first_frame": request.first_frame_sha256, "meta": request.meta, "precision": record.build.precision}
+        inputs = {"meta": request.meta, "attempts": request.attempts, "precision": record.build.precision}
+        inputs |= request.image_sha256s
         inputs |= model_identity(record.build, request.video_shift, request.audio_shift)
         if parent is None:
             return request.timeline | inputs

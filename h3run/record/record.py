@@ -5,7 +5,7 @@ Every type here is the record's own, so that no change to the code's types can c
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
@@ -18,7 +18,7 @@ from h3run.files import json_sha256
 from h3run.record.upgrade import FORMAT, upgrade
 from h3run.routing.layout import Layout
 from h3run.schedule.plan import LEFT_OUT_IF_NONE, Plan, Slot
-from h3run.schedule.timeline import Timeline
+from h3run.schedule.timeline import IMAGES, Timeline
 
 CHECKSUM = "record_sha256"
 
@@ -66,6 +66,8 @@ class Build(Part):
 class Request(Part):
     timeline: dict[str, Any]
     first_frame_sha256: str
+    last_frame_sha256: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    attempts: int = 1
     model: str | None
     checkpoint: str | None
     loras: list[str] = []
@@ -74,6 +76,10 @@ class Request(Part):
     patch: str
     patch_text: str
     meta: Annotated[Any, LEFT_OUT_IF_NONE] = None
+
+    @property
+    def image_sha256s(self) -> dict[str, str]:
+        return {name: sha256 for name in IMAGES if (sha256 := getattr(self, f"{name}_sha256"))}
 
 
 class StoredSlot(Part):
@@ -125,6 +131,7 @@ class StoredLayout(Part):
     rows_high: int
     rows_wide: int
     audio_steps: int
+    last_vision_rows: Annotated[tuple[int, int] | None, LEFT_OUT_IF_NONE] = None
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
@@ -152,6 +159,11 @@ class Routing(Probed):
     pass_index: int = Field(alias="pass")
 
 
+class Attempt(Part):
+    seed: int
+    verdict: Literal["pass", "fail", "undecidable"]
+
+
 class PassResult(Part):
     seed: int
     prompt: str
@@ -161,6 +173,7 @@ class PassResult(Part):
     kernels: dict[str, str]
     frames: tuple[int, int]
     reused: bool | None = None
+    attempts: list[Attempt] = []  # none if it was not judged
 
 
 class MadeBy(Part):
@@ -268,10 +281,11 @@ class Record(Part):
     def with_result(self, **fields: Any) -> "Record":
         return self.model_copy(update={"result": self.result.model_copy(update=fields)})
 
-    def naming(self, first_frame: Path) -> "Record":
-        """With a timeline that starts from this image beside it. A take's image is not its timeline's start."""
-        timeline = self.request.timeline | ({} if self.parent else {"first_frame": first_frame.name})
-        return self.model_copy(update={"request": self.request.model_copy(update={"timeline": timeline})})
+    def naming(self, images: Mapping[str, Path]) -> "Record":
+        """With a timeline that names these images beside it. A take's first frame is not its timeline's start."""
+        names = {name: path.name for name, path in images.items() if not (self.parent and name == "first_frame")}
+        request = self.request.model_copy(update={"timeline": self.request.timeline | names})
+        return self.model_copy(update={"request": request})
 
     def without_paths(self) -> "Record":
         """To pass on: a path tells its user's name, and more."""

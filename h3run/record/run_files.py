@@ -23,6 +23,14 @@ class RunFiles:
         return self.video.with_suffix(".first-frame.png")
 
     @property
+    def last_frame(self) -> Path:
+        return self.video.with_suffix(".last-frame.png")
+
+    @property
+    def images(self) -> dict[str, Path]:
+        return {"first_frame": self.first_frame, "last_frame": self.last_frame}
+
+    @property
     def latents(self) -> Path:
         return self.video.with_suffix(".latents.safetensors")
 

@@ -34,7 +34,7 @@ def upgrade(fields: Fields) -> Fields:
         if parent := fields.get("parent"):
             whole = _whole_timeline(validate(Timeline, timeline), parent)
             parent["cuts"] = [frame for frame in whole.cues_by_frame if frame < parent["frames"]]
-            fields["request"]["timeline"] = whole.model_dump(mode="json", exclude_none=True, exclude={"first_frame"})
+            fields["request"]["timeline"] = whole.without_images()
     return fields | {"format": FORMAT, "upgraded_from": stored}
 
 

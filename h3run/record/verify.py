@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -35,7 +36,7 @@ def verify(video: str | Path) -> list[Check]:
     checks: dict[str, Callable[[], Finding]] = {
         "video": lambda: _video(files, record),
         "record": lambda: _record(files, record),
-        "first frame": lambda: _first_frame(files, record),
+        **{name.replace("_", " "): partial(_image, files, record, name) for name in record.request.image_sha256s},
         "clauses": lambda: _clauses(record),
         "mask": lambda: _mask(record),
         "pin": lambda: _pin(record),
@@ -105,11 +106,11 @@ def _record(files: RunFiles, record: Record) -> Finding:
     return "holds", "the copies inside and beside the video agree"
 
 
-def _first_frame(files: RunFiles, record: Record) -> Finding:
-    if not files.first_frame.is_file():
-        return "not checked", f"{files.first_frame.name} is not here"
+def _image(files: RunFiles, record: Record, name: str) -> Finding:
+    if not (path := files.images[name]).is_file():
+        return "not checked", f"{path.name} is not here"
     size = record.timeline.size(Defaults())
-    if pixels_sha256(load_first_frame(files.first_frame, size)) != record.request.first_frame_sha256:
+    if pixels_sha256(load_first_frame(path, size, name)) != record.request.image_sha256s[name]:
         return "fails", "its pixels are not those that the model saw"
     return "holds", "its pixels are those that the model saw"
 
@@ -122,7 +123,9 @@ def _clauses(record: Record) -> Finding:
     # Before format 3, speech was asked for again in every pass. A replay of such a video still does that.
     written = [section.prompt for section in sections for _ in range(section.length.passes)]
     for index, (made, asked, prompt) in enumerate(zip(record.result.passes, planned.chain, written, strict=False)):
-        if (made.seed, made.frames[0]) != (asked.seed, asked.frames[0]) or made.prompt not in (asked.prompt, prompt):
+        tried = [attempt.seed for attempt in made.attempts] or [made.seed]
+        is_seeded = made.seed in tried and tried == [grid.attempt_seed(asked.seed, it) for it in range(len(tried))]
+        if not is_seeded or made.frames[0] != asked.frames[0] or made.prompt not in (asked.prompt, prompt):
             return "fails", f"pass {index} has another seed or prompt than its timeline gives it, or starts elsewhere"
     for slot in record.parent.slots if record.parent else ():
         if slot.frames[1] > record.kept_frames or (slot.keys and slot.clause != clause_for(parse_keys(slot.keys))):
@@ -161,6 +164,8 @@ def _mask(record: Record) -> Finding:
             clause_rows=tuple(map(rows_of_clause.setdefault, clauses, layout.clause_rows)),
         )
         plausible = min(layout.group_sizes) > 0 and layout.rows <= 2 * limits.PASS_VIDEO_ROWS
+        has_last_frame = timeline.last_frame is not None and index == planned.passes - 1
+        plausible &= bool(layout.last_vision_rows) == has_last_frame
         if layout != expected or len(layout.clause_rows) != len(clauses) or not plausible:
             return "fails", f"the rows of pass {index} do not fit the timeline"
         if layout not in hashes:

@@ -16,7 +16,6 @@ VIDEO_TAG, TEXT_TAG, AUDIO_TAG = 0, 1, 2
 AUDIO_CHANNELS = 2
 AUDIO_STEPS_PER_SECOND = 40
 _TIME_PER_FRAME = AUDIO_STEPS_PER_SECOND / grid.FPS
-_STATIC_GROUPS = 3  # head, first frame, audio
 
 
 def audio_steps(frames: int) -> int:
@@ -27,8 +26,8 @@ def audio_steps(frames: int) -> int:
 class Layout:
     """The rows of one guidance branch of one pass.
 
-    Upstream orders them head | clauses | first frame | audio | video. The engine moves the clauses to the end, so that
-    the rows that all read each other lie together. Per-row arrays here are in upstream's order.
+    Upstream orders them head | clauses | first frame | any last frame | audio | video. The engine moves the clauses to
+    the end, so that the rows that all read each other lie together. Per-row arrays here are in upstream's order.
     """
 
     head_rows: int
@@ -38,10 +37,16 @@ class Layout:
     rows_high: int
     rows_wide: int
     audio_steps: int
+    last_vision_rows: tuple[int, int] | None = None  # of a last frame
 
     @property
     def slot_rows(self) -> int:
         return self.rows_high * self.rows_wide
+
+    @property
+    def image_rows(self) -> int:
+        """Of the first frame, and of any last frame."""
+        return self.slot_rows * (2 if self.last_vision_rows else 1)
 
     @property
     def text_rows(self) -> int:
@@ -53,7 +58,13 @@ class Layout:
 
     @property
     def static_rows(self) -> int:
-        return self.head_rows + self.slot_rows + self.audio_rows
+        return self.head_rows + self.image_rows + self.audio_rows
+
+    @property
+    def static_groups(self) -> dict[str, int]:
+        """Each one's name and rows."""
+        last = {"the last frame": self.slot_rows} if self.last_vision_rows else {}
+        return {"the head": self.head_rows, "the first frame": self.slot_rows, **last, "the audio": self.audio_rows}
 
     @property
     def dense_rows(self) -> int:
@@ -69,11 +80,11 @@ class Layout:
         """The groups of rows, in the engine's order."""
         video = [RowGroup("video", slot) for slot in range(self.slots)]
         clauses = [RowGroup("clause", slot) for slot in range(len(self.clause_rows))]
-        return [*[RowGroup("static")] * _STATIC_GROUPS, *video, *clauses]
+        return [*[RowGroup("static")] * len(self.static_groups), *video, *clauses]
 
     @property
     def group_sizes(self) -> list[int]:
-        return [self.head_rows, self.slot_rows, self.audio_rows, *[self.slot_rows] * self.slots, *self.clause_rows]
+        return [*self.static_groups.values(), *[self.slot_rows] * self.slots, *self.clause_rows]
 
     def engine_groups(self) -> NDArray[np.int64]:
         """Each row's index in `groups`, in the engine's order."""
@@ -104,9 +115,10 @@ class Layout:
         return digest.hexdigest()
 
     def tags(self) -> NDArray[np.int64]:
-        counts = [self.text_rows, self.slot_rows, self.audio_rows, self.slots * self.slot_rows]
+        counts = [self.text_rows, self.image_rows, self.audio_rows, self.slots * self.slot_rows]
         tags = np.repeat([TEXT_TAG, VIDEO_TAG, AUDIO_TAG, VIDEO_TAG], counts)
-        tags[slice(*self.vision_rows)] = VIDEO_TAG
+        for rows in filter(None, (self.vision_rows, self.last_vision_rows)):
+            tags[slice(*rows)] = VIDEO_TAG
         return tags
 
     def check_clauses(self, rules: Rules) -> None:
@@ -125,8 +137,10 @@ class Layout:
             text_times[self.head_rows :] = np.repeat(self._first_clause_time + slot_times, self.clause_rows)
 
         steps = start + np.arange(self.audio_steps)
+        last_time = start + _TIME_PER_FRAME * (grid.slot_start(self.slots) - 1)  # the last frame's, not its slot's
+        images = [start, last_time] if self.last_vision_rows else start
         parts: list[tuple[ArrayLike, ...]]
-        parts = [(text_times, 0, 0), (start, y, x), (steps, 0, x[0]), (steps, 0, x[-1]), (start + slot_times, y, x)]
+        parts = [(text_times, 0, 0), (images, y, x), (steps, 0, x[0]), (steps, 0, x[-1]), (start + slot_times, y, x)]
         return np.concatenate([np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 3) for axes in parts])
 
     @property

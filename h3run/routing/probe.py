@@ -14,7 +14,6 @@ from h3run.routing.patch import Rules
 from h3run.routing.processor import RoutedProcessor, refine
 
 _SHARE_TOLERANCE = 0.03  # how far a group's share of attention may be from its share of the readable rows
-_STATIC_NAMES = ("the head", "the first frame", "the audio")
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,9 @@ def _watch_refiner(transformer: Any, layout: Layout, rules: Rules) -> str:
 
 def _name(layout: Layout, index: int) -> str:
     kind, slot = layout.groups[index]
-    return _STATIC_NAMES[index] if kind == "static" else f"clause {slot}" if kind == "clause" else f"video slot {slot}"
+    if kind == "static":
+        return list(layout.static_groups)[index]
+    return f"clause {slot}" if kind == "clause" else f"video slot {slot}"
 
 
 def _refusal(finding: str) -> RunError:

@@ -1,7 +1,7 @@
 """A video's passes, each from the last frame of the one before."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +12,7 @@ from h3run.media.frames import own_frame
 from h3run.media.video import Frames, SilentWriter
 from h3run.model.model import Model
 from h3run.progress import Progress, Stage, log
+from h3run.runner.attempts import Made, best_attempt, failure_notes
 from h3run.runner.distributed import distributed
 from h3run.runner.one_pass import OnFrames, decode_again, load_for, make_pass
 from h3run.runner.request import PassRequest, request_of
@@ -28,6 +29,7 @@ class Chain:
     progress: Progress
     upcoming: Sequence[PassRequest] = ()
     on_sketch: OnFrames | None = None
+    on_attempt: Callable[[StoredPass], None] = lambda stored: None  # whether it is kept or not
 
     def passes(self, shot: Shot) -> Iterator[StoredPass]:
         """Each is taken from the store, or else made and put there."""
@@ -58,17 +60,32 @@ class Chain:
             if count > 1:
                 self.progress(Stage.PASSES, index, count)
             request = request_of(self.model, shot, index, image)
-            found = self._find(request)
-            stored, frames = (found, None) if found else self._make_with_a_second_try(request)
+            stored, frames = self._kept_attempt(shot, index, request)
+            for note in failure_notes(shot.plan.chain[index], stored):
+                log.warning(note)
             yield request, stored, frames
             image = _image_after(stored, shot.plan, index)
         if count > 1:
             self.progress(Stage.PASSES, count, count)
 
+    def _kept_attempt(self, shot: Shot, index: int, request: PassRequest) -> Made:
+        if shot.recorded and index < len(recorded := shot.recorded.result.passes):
+            stored, frames = self._find_or_make(replace(request, seed=recorded[index].seed))
+            return replace(stored, attempts=recorded[index].attempts), frames
+        if shot.attempts == 1:
+            return self._find_or_make(request)
+        return best_attempt(request, shot.plan.chain[index], shot.attempts, self._find_or_make)
+
+    def _find_or_make(self, request: PassRequest) -> Made:
+        found = self._find(request)
+        stored, frames = (found, None) if found else self._make_in_less_memory_if_needed(request)
+        self.on_attempt(stored)
+        return stored, frames
+
     def _find(self, request: PassRequest) -> StoredPass | None:
         return self.store.find(request, self.model.kernels.names())
 
-    def _make_with_a_second_try(self, request: PassRequest) -> tuple[StoredPass, Frames | None]:
+    def _make_in_less_memory_if_needed(self, request: PassRequest) -> Made:
         with self.model.hardware.running():
             try:
                 return self._make(request)
@@ -81,7 +98,7 @@ class Chain:
                 distributed(Model.unload, self.model)
             return self._make(request)
 
-    def _make(self, request: PassRequest) -> tuple[StoredPass, Frames | None]:
+    def _make(self, request: PassRequest) -> Made:
         watch = Stopwatch(self.model.hardware)
         asked = {"request": request, "upcoming": self.upcoming, "progress": self.progress}
         with watch.stage("load"):

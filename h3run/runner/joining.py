@@ -14,7 +14,7 @@ from h3run.media import video
 from h3run.media.prefix import faded_in
 from h3run.media.video import Piece, Sound, Soundtrack
 from h3run.outputs.destination import Destination, Run
-from h3run.outputs.ownership import save_first_frame
+from h3run.outputs.ownership import save_image
 from h3run.outputs.workspace import Workspace
 from h3run.runner.recording import with_passes
 from h3run.runner.shot import Shot
@@ -27,7 +27,8 @@ _FADE_SECONDS = 0.05  # all that two chained passes of 124 frames share
 
 def publish(shot: Shot, passes: Sequence[StoredPass], destination: Destination) -> Run:
     files, saving = destination.files, destination.saving
-    record, workspace = with_passes(destination.asked, shot.plan, passes).naming(files.first_frame), Workspace(files)
+    image_paths, workspace = {name: files.images[name] for name in shot.images}, Workspace(files)
+    record = with_passes(destination.asked, shot.plan, passes).naming(image_paths)
     staged = workspace.staged
     write_video(staged.video, shot, passes)
     streams = video.streams_of(staged.video)
@@ -42,8 +43,9 @@ def publish(shot: Shot, passes: Sequence[StoredPass], destination: Destination) 
         shutil.copymode(staged.record, staged.latents)  # safetensors makes its files private
 
     side = destination.check_again()
-    if not side.shows(shot.first_frame) or side.is_ours(files.first_frame):
-        save_first_frame(shot.first_frame, staged.first_frame, files.video)
+    for name, image in shot.images.items():
+        if not side.shows(image_paths[name], image) or side.is_ours(image_paths[name]):
+            save_image(image, staged.images[name], files.video)
     workspace.publish()
     return Run("ok", files.video, files.record, reused_passes=sum(stored.reused for stored in passes))
 

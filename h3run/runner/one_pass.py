@@ -78,9 +78,9 @@ def make_pass(
             following = [branch for later in upcoming for branch in later.branches]
             texts = model.embedder.embed(tokens, following, progress)
         with watch.stage("condition"):
-            first_frame = encode_first_frame(vaes.video, request.image)
+            images = torch.cat([encode_first_frame(vaes.video, image) for image in tokens[0].images], dim=2)
             branches = [
-                branch_of(model, branch.layout, text, first_frame, hardware.group)
+                branch_of(model, branch.layout, text, images, hardware.group)
                 for branch, text in zip(tokens, texts, strict=True)
             ]
         with watch.stage("probe"):
@@ -91,7 +91,7 @@ def make_pass(
         with watch.stage("denoise"):
             noise = initial_noise(request.seed, tokens[0].layout, model.config, hardware.device)
             evaluated = model.description.profile.evaluated_steps(request.sigmas.steps)
-            on_estimate = on_sketch and _sketching(Sketcher(request.image, first_frame), on_sketch)
+            on_estimate = on_sketch and _sketching(Sketcher(request.image, images[:, :, :1]), on_sketch)
             latents = denoise(velocity, noise, request.sigmas, evaluated, progress, on_estimate)
         with watch.stage("decode"):
             frames = _decode(model, latents.video, request.frames, progress, on_frames)
@@ -115,9 +115,9 @@ def make_pass(
     return Pass(frames, sound, video_latents, audio_latents, made)
 
 
-def branch_of(model: Model, layout: Layout, texts: Sequence[Tensor], first_frame: Tensor, group: Group) -> Branch:
+def branch_of(model: Model, layout: Layout, texts: Sequence[Tensor], images: Tensor, group: Group) -> Branch:
     merge, form = model.kernels["merge"], model.kernels["blocks"]
-    return Branch(model.transformer.module, layout, texts, first_frame, model.rules, merge, form, group)
+    return Branch(model.transformer.module, layout, texts, images, model.rules, merge, form, group)
 
 
 def decode_again(model: Model, request: PassRequest, latents: NDArray[np.float32], progress: Progress) -> Frames:

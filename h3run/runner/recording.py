@@ -77,7 +77,12 @@ def with_passes(asked: Record, plan: Plan, passes: Sequence[StoredPass], error: 
     made = [stored.made for stored in passes]
     routing = [Routing(pass_index=index, **dict(seen)) for index, one in enumerate(made) for seen in one.probed]
     results = [
-        PassResult(frames=plan.new_frames(index), reused=it.reused, **it.made.model_dump(include=_IN_A_RESULT))
+        PassResult(
+            frames=plan.new_frames(index),
+            reused=it.reused,
+            attempts=list(it.attempts),
+            **it.made.model_dump(include=_IN_A_RESULT),
+        )
         for index, it in enumerate(passes)
     ]
     observed = {

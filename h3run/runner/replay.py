@@ -17,7 +17,7 @@ from h3run.record.verify import own_record
 from h3run.runner.recorded_model import recorded_options
 from h3run.runner.runner import Runner
 from h3run.runner.shot import Shot
-from h3run.schedule.first_frame import pixels_sha256
+from h3run.runner.take import recorded_image
 from h3run.schedule.reading import load_timeline
 
 
@@ -34,6 +34,7 @@ def replay(
     saving: Saving,
     *,
     first_frame: Path | None = None,
+    last_frame: Path | None = None,
     allow_different_weights: bool = False,
     **runner_options: Any,
 ) -> Replay:
@@ -45,13 +46,11 @@ def replay(
     refuse_replacing(files.video, RunFiles(path))
     if path.exists() and not saving.overwrite:  # to keep it, as `generate` would, proves nothing
         raise InputError(f"{path} exists, and a replay must run again. Choose another `out`, or give `overwrite`")
-    if first_frame is None and not files.first_frame.is_file():
-        raise InputError(f"{files.first_frame} is missing. Put it back, or give the original image as `first_frame`")
-    timeline = load_timeline(request.timeline, first_frame=first_frame or files.first_frame)
-    kept = _kept(files.video, record)
-    shot = Shot(timeline, meta=request.meta, kept=kept, parent=record.parent, recorded_plan=record.whole_plan()).check()
-    if pixels_sha256(shot.first_frame) != request.first_frame_sha256:
-        raise InputError(f"{timeline.first_frame} is not the first frame that {files.video.name} was made from")
+    originals = {"first_frame": first_frame, "last_frame": last_frame}
+    names = [name for name, image in originals.items() if image or name in request.image_sha256s]
+    images = {name: recorded_image(files.video, record, name, originals[name]) for name in names}
+    timeline, kept = load_timeline(request.timeline, **images), _kept(files.video, record)
+    shot = Shot(timeline, None, request.meta, kept, record.parent, attempts=request.attempts, recorded=record).check()
 
     given = {name: value for name, value in runner_options.items() if value is not None}
     machine: dict[str, Any] = {"precision": then.precision, "device": "cpu" if then.device == "cpu" else None}

@@ -24,6 +24,7 @@ class PassRequest:
 
     prompt: str
     image: Image.Image
+    last_frame: Image.Image | None
     clauses: tuple[str, ...]
     frames: int
     seed: int
@@ -42,7 +43,8 @@ class PassRequest:
     @property
     def sha256(self) -> str:
         described = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "branches"}
-        return json_sha256(described | {"image": [self.image.size, self.image_sha256]})
+        last_frame = self.last_frame and pixels_sha256(self.last_frame)
+        return json_sha256(described | {"image": [self.image.size, self.image_sha256], "last_frame": last_frame})
 
 
 def request_of(model: Model, shot: Shot, index: int = 0, image: Image.Image | None = None) -> PassRequest:
@@ -53,8 +55,9 @@ def request_of(model: Model, shot: Shot, index: int = 0, image: Image.Image | No
     texts = [(prompt, clauses)]
     if timeline.cfg_scale != 1:
         texts.append((_NEGATIVE_PROMPT, (clause_for(NO_KEYS),) * len(clauses)))
-    branches = [model.tokenizer.branch(text, image, own_clauses, frames) for text, own_clauses in texts]
+    last_frame = shot.images.get("last_frame") if index == shot.plan.passes - 1 else None
+    branches = [model.tokenizer.branch(text, image, own_clauses, frames, last_frame) for text, own_clauses in texts]
     for branch in branches:
         branch.layout.check_clauses(model.rules)
     sigmas = sigmas_of(model.description.configs, timeline.steps)
-    return PassRequest(prompt, image, clauses, frames, planned.seed, sigmas, timeline.cfg_scale, branches)
+    return PassRequest(prompt, image, last_frame, clauses, frames, planned.seed, sigmas, timeline.cfg_scale, branches)

@@ -116,6 +116,7 @@ class Runner:
         save_latents: bool = False,
         embed_record: bool = False,
         strict: bool = False,
+        attempts: int = 1,
         reuse: bool = True,
         progress: Progress | None = None,
         cancel: Event | None = None,
@@ -123,9 +124,10 @@ class Runner:
     ) -> Run:
         """`out` is an .mp4 path or a folder. Overrides, such as `seed=3`, replace the timeline's fields.
 
+        With `attempts` above 1, a pass that does not follow its keys is made again with another seed.
         Setting `cancel`, from any thread, raises `Cancelled` here within a step. Finished passes are kept.
         """
-        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides))
+        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
         [path] = video_paths(timeline_names([Path(shot.place) if shot.place else None]), [], out)
         saving = Saving(overwrite, save_latents, embed_record, reuse=reuse)
         return self.make(shot, self.destination(shot, path, saving), progress=progress, cancel=cancel)
@@ -142,6 +144,7 @@ class Runner:
         save_latents: bool = False,
         embed_record: bool = False,
         strict: bool = False,
+        attempts: int = 1,
         reuse: bool = True,
         progress: Progress | None = None,
         cancel: Event | None = None,
@@ -152,7 +155,9 @@ class Runner:
         It is refused if another model than this runner's made the video, unless `allow_different_weights`.
         """
         video = video.video if isinstance(video, Run) else Path(video).expanduser()
-        shot = take(video, at, timeline, self.card.defaults, self.has_turbo, strict, **overrides)
+        shot = take(video, at, timeline, self.card.defaults, self.has_turbo, strict, **overrides).with_attempts(
+            attempts
+        )
         shot = _warned(replace(shot, model={}) if allow_different_weights else shot)
         saving = Saving(overwrite, save_latents, embed_record, reuse=reuse)
         _, [path] = self.take_paths(shot, [], out, overwrite)
@@ -174,13 +179,14 @@ class Runner:
         timeline: TimelineSource,
         *,
         strict: bool = False,
+        attempts: int = 1,
         reuse: bool = True,
         progress: Progress | None = None,
         cancel: Event | None = None,
         **overrides: Any,
     ) -> Video:
         """As `generate`, but the video stays in memory."""
-        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides))
+        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
         frames = np.empty((shot.plan.num_frames, *shot.size[::-1], 3), np.uint8)
         passes, sounds = [], []
         for index, (stored, part) in enumerate(self._parts(shot, reuse, progress, cancel)):
@@ -195,13 +201,14 @@ class Runner:
         timeline: TimelineSource,
         *,
         strict: bool = False,
+        attempts: int = 1,
         reuse: bool = True,
         progress: Progress | None = None,
         cancel: Event | None = None,
         **overrides: Any,
     ) -> Iterator[Video]:
         """As `render`, a pass at a time, each made when it is asked for. One after another, they are the video."""
-        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides))
+        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
         return (part for _, part in self._parts(shot, reuse, progress, cancel))
 
     def load(self) -> None:
@@ -237,6 +244,7 @@ class Runner:
         progress: Progress | None = None,
         cancel: Event | None = None,
         on_sketch: OnFrames | None = None,
+        on_attempt: Callable[[StoredPass], None] = lambda stored: None,
         on_pass: Callable[[StoredPass], None] = lambda stored: None,
     ) -> Run:
         """Make one video, going on from any passes that an interrupted run of it finished.
@@ -250,7 +258,8 @@ class Runner:
             if destination.files.video.exists() and destination.check():  # another process just made it
                 return destination.keep()
             store = PassStore(workspace.passes, self.build, destination.saving.reuse)
-            chain = Chain(self.model, store, cancellable(progress or self._progress, cancel), upcoming, on_sketch)
+            progress = cancellable(progress or self._progress, cancel)
+            chain = Chain(self.model, store, progress, upcoming, on_sketch, on_attempt)
             passes: list[StoredPass] = []
             try:
                 with explaining_failures(cancel):
@@ -259,7 +268,7 @@ class Runner:
                         passes.append(stored)
                         on_pass(stored)
                         if len(passes) == 1:
-                            workspace.note_attempt(with_passes(asked, shot.plan, passes, "it has not finished"))
+                            workspace.note_run(with_passes(asked, shot.plan, passes, "it has not finished"))
                     return publish(shot, passes, destination)
             except H3RunError as error:
                 workspace.leave_failure(with_passes(asked, shot.plan, passes, str(error)))
@@ -284,8 +293,9 @@ class Runner:
 
     def _asked(self, shot: Shot) -> Record:
         request = Request(
-            timeline=shot.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame"}),
-            first_frame_sha256=pixels_sha256(shot.first_frame),
+            timeline=shot.timeline.without_images(),
+            **{f"{name}_sha256": pixels_sha256(image) for name, image in shot.images.items()},
+            attempts=shot.attempts,
             model=self._weights.model,
             checkpoint=self._weights.checkpoint,
             loras=[lora.name for lora in self._weights.further],

@@ -9,6 +9,7 @@ from typing import Any
 
 from PIL import Image
 
+from h3run import limits
 from h3run.documents import errors_in, validate
 from h3run.errors import InputError
 from h3run.media.prefix import Kept
@@ -23,7 +24,7 @@ from h3run.schedule.plan import Plan
 from h3run.schedule.planner import plan_from, refuse_lost_input
 from h3run.schedule.reading import TimelineSource, load_timeline, place_of
 from h3run.schedule.sections import Section, sections_of
-from h3run.schedule.timeline import Cue, Defaults, Picture, Timeline
+from h3run.schedule.timeline import Cue, Defaults, Timeline
 
 _MP4_BYTES_PER_PIXEL = 0.4  # in the passes and again in the video: twice what real footage takes
 _PASS_BYTES_PER_ROW = 400
@@ -40,7 +41,8 @@ class Shot:
     parent: Parent | None = None
     model: Mapping[str, Any] = field(default_factory=dict)  # the parts of a `model_identity` that it must be made by
     notes: tuple[str, ...] = ()
-    recorded_plan: Plan | None = None  # of a video that is made again
+    attempts: int = 1  # at each pass, until one follows its keys
+    recorded: Record | None = None  # of a video that is made again
 
     def check(self, strict: bool = False, check_image: Callable[..., None] = check_first_frame) -> "Shot":
         """Refuse what can be refused without the model. Unless `strict`, this is far quicker than planning."""
@@ -49,13 +51,23 @@ class Shot:
             frames = min(section.length.pass_frames for section in sections)
             if sections[0].prompt is None:
                 raise InputError('a prompt is needed: add "prompt" to the timeline, or give `prompt`', "prompt")
-            check_image(self._picture, self.size)
+            if self.timeline.first_frame is None:
+                advice = 'add "first_frame" to the timeline, or give `first_frame`'
+                raise InputError(f"a first frame is needed: {advice}", "first_frame")
+            for name, image in self.timeline.images.items():
+                check_image(image, self.size, name)
             if frames < grid.LEAST_DECODED_FRAMES:
                 least = grid.LEAST_DECODED_FRAMES
                 raise InputError(f"the VAE cannot decode fewer than {least} frames, and this has {frames}")
             if strict:
                 refuse_lost_input(copy(self).plan)
         return self
+
+    def with_attempts(self, attempts: int) -> "Shot":
+        if type(attempts) is not int or not 1 <= attempts <= limits.ATTEMPTS:
+            found = f"`attempts` must be a whole number from 1 to {limits.ATTEMPTS}, not {attempts!r:.60}"
+            raise InputError(found, "attempts")
+        return replace(self, attempts=attempts)
 
     def with_seed(self, seed: int | None) -> "Shot":
         if seed is None:
@@ -65,7 +77,7 @@ class Shot:
         else:
             timeline = load_timeline(self.timeline, seed=seed)
         other = replace(self, timeline=timeline)
-        vars(other)["first_frame"] = self.first_frame  # a large photo is slow to decode again
+        vars(other)["images"] = self.images  # a large photo is slow to decode again
         return other
 
     @cached_property
@@ -74,13 +86,18 @@ class Shot:
 
     @cached_property
     def plan(self) -> Plan:
-        return self.recorded_plan or plan_from(self.timeline, self.kept_frames)
+        return self.recorded.whole_plan() if self.recorded else plan_from(self.timeline, self.kept_frames)
 
     @cached_property
-    def first_frame(self) -> Image.Image:
-        """As the model sees it. In a take it is the last frame that is kept."""
+    def images(self) -> dict[str, Image.Image]:
+        """The first frame and any last frame, as the model sees them."""
         with errors_in(self.place):
-            return load_first_frame(self._picture, self.size)
+            return {name: load_first_frame(image, self.size, name) for name, image in self.timeline.images.items()}
+
+    @property
+    def first_frame(self) -> Image.Image:
+        """In a take it is the last frame that is kept."""
+        return self.images["first_frame"]
 
     @property
     def prompt(self) -> str | None:
@@ -110,15 +127,16 @@ class Shot:
 
     @property
     def image_notes(self) -> list[str]:
-        name = "picture that is kept" if self.kept else "first frame"
-        return first_frame_notes(self._picture, self.first_frame.size, name)
+        names = {name: "picture that is kept" if self.kept and name == "first_frame" else name for name in self.images}
+        given = self.timeline.images
+        return [note for name in names for note in first_frame_notes(given[name], self.size, names[name])]
 
     @property
     def disk_bytes(self) -> int:
         """A generous guess at the finished video and its passes."""
         pixels = self.size[0] * self.size[1]
         rows = sum(grid.slot_count(it.pass_frames) for it in self.plan.chain) * pixels // grid.ROW_PIXELS**2
-        return int(self.plan.num_frames * pixels * _MP4_BYTES_PER_PIXEL + rows * _PASS_BYTES_PER_ROW)
+        return int(self.plan.num_frames * pixels * _MP4_BYTES_PER_PIXEL + rows * _PASS_BYTES_PER_ROW) * self.attempts
 
     def require_model(self, identity: Mapping[str, Any]) -> None:
         if differing := [f"`{name}`" for name, own in self.model.items() if identity[name] != own]:
@@ -130,14 +148,7 @@ class Shot:
 
     def destination(self, asked: Record, video: Path, saving: Saving, inputs: Collection[Path] = ()) -> Destination:
         inputs, original = inputs or image_paths([self]), self.kept.video if self.kept else None
-        return Destination(RunFiles(video), saving, asked, self.first_frame, original, self.disk_bytes, inputs)
-
-    @property
-    def _picture(self) -> Path | Picture:
-        if self.timeline.first_frame is None:
-            advice = 'add "first_frame" to the timeline, or give `first_frame`'
-            raise InputError(f"a first frame is needed: {advice}", "first_frame")
-        return self.timeline.first_frame
+        return Destination(RunFiles(video), saving, asked, self.images, original, self.disk_bytes, inputs)
 
 
 def new_shot(source: TimelineSource, defaults: Defaults, strict: bool = False, **overrides: Any) -> Shot:
@@ -146,5 +157,5 @@ def new_shot(source: TimelineSource, defaults: Defaults, strict: bool = False, *
 
 def image_paths(shots: Collection[Shot]) -> set[Path]:
     """Resolved. An image in memory has none."""
-    images = (shot.timeline.first_frame for shot in shots)
+    images = (image for shot in shots for image in shot.timeline.images.values())
     return {path.resolve() for path in {image for image in images if isinstance(image, Path)}}

@@ -1,6 +1,6 @@
 """Finished passes, each whole in one sealed file. So a run can resume or reuse, and its memory does not grow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 
 from h3run.caches import PASSES
 from h3run.files import arrays_sha256, json_sha256, whole_file
-from h3run.record.record import Build
+from h3run.record.record import Attempt, Build
 from h3run.runner.one_pass import MadePass, Pass
 from h3run.runner.request import PassRequest
 
@@ -24,6 +24,7 @@ class StoredPass:
     content: Path | bytes
     made: MadePass
     reused: bool
+    attempts: Sequence[Attempt] = ()  # in one video, of which this one was kept
 
     def array(self, name: str) -> NDArray:
         """The latents `video` and `audio`, the `sound`, the `last_frame`, or the bytes of the silent `mp4`."""

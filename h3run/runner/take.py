@@ -14,11 +14,12 @@ from h3run.media.frames import Shown, own_frame
 from h3run.media.prefix import Kept, can_be_copied, last_frame_before
 from h3run.record.differences import model_identity
 from h3run.record.record import Parent, Record
+from h3run.record.run_files import RunFiles
 from h3run.record.verify import own_record
 from h3run.runner.shot import Shot
 from h3run.schedule import grid
 from h3run.schedule.editing import after_unknown_frames, extended, retaken, with_cues
-from h3run.schedule.first_frame import Size
+from h3run.schedule.first_frame import Size, load_first_frame, pixels_sha256
 from h3run.schedule.reading import TimelineSource, load_timeline, place_of
 from h3run.schedule.sections import Section, sections_of
 from h3run.schedule.timeline import LEVELS, Cue, Defaults, Timeline
@@ -38,7 +39,7 @@ def take(
 ) -> Shot:
     """With no actions it is a retake. Times count from the cut, and what is left open is inherited."""
     record, sha256 = own_record(video)[0], file_sha256(video)
-    last_frame, frames = _last_kept(video, record, at)
+    last_kept, frames = _last_kept(video, record, at)
     given = {name: value for name, value in overrides.items() if value is not None}
     is_retake = source is None and not given.keys() & {"actions", *LEVELS}
     if is_retake:
@@ -49,10 +50,16 @@ def take(
     with errors_in(place):
         whole = edited_timeline(record, frames, own, is_retake) if record else after_unknown_frames(own, frames)
 
-    settings = _inherited(record, last_frame.size, defaults, has_turbo)
+    settings = _inherited(record, last_kept.size, defaults, has_turbo)
     settings |= own.model_dump(include=set(SETTINGS), exclude_unset=True, exclude_none=True)
-    whole = whole.model_copy(update=settings | {"first_frame": last_frame.pixels()}).with_defaults(defaults)
+    images = {"first_frame": last_kept.pixels(), "last_frame": own.last_frame}
     notes = list(_notes_on_cues(record, frames, whole, is_retake)) if record else []
+    if record and record.request.last_frame_sha256 and own.last_frame is None:
+        if is_retake:
+            images["last_frame"] = recorded_image(video, record, "last_frame")
+        elif frames < record.plan.num_frames:
+            notes.append("The video's last frame goes with the actions that are replaced. `last_frame` gives it again.")
+    whole = whole.model_copy(update=settings | images).with_defaults(defaults)
     if own.first_frame is not None:
         notes.append("The timeline's first frame is not used: the new part starts from the last frame that is kept.")
     if not can_be_copied(video, size := whole.size(defaults)):
@@ -65,6 +72,16 @@ def take(
         model=identity_of(record) if record else {},
         notes=tuple(notes),
     ).check(strict)
+
+
+def recorded_image(video: Path, record: Record, name: str, given: Path | None = None) -> Path:
+    """The first or last frame that a video was made from. It lies beside the video, unless it is `given`."""
+    path, size = given or RunFiles(video).images[name], record.timeline.size(Defaults())
+    if given is None and not path.is_file():
+        raise InputError(f"{path} is missing. Put it back, or give the original image as `{name}`", name)
+    if pixels_sha256(load_first_frame(path, size, name)) != record.request.image_sha256s.get(name):
+        raise InputError(f"{path} is not the {name.replace('_', ' ')} that {video.name} was made from", name)
+    return path
 
 
 def identity_of(record: Record) -> dict[str, Any]:
@@ -102,7 +119,8 @@ def _check_retake(video: Path, record: Record | None, frames: int, given: dict[s
 
 def edited_timeline(record: Record, frames: int, own: Timeline, is_retake: bool) -> Timeline:
     """The parent's timeline with a cue at the cut, and with what `own` gives from there on."""
-    whole = retaken(record.timeline, frames, record.cuts) if is_retake else extended(record.timeline, frames, own)
+    parent = record.timeline.model_copy(update={"last_frame": None})
+    whole = retaken(parent, frames, record.cuts) if is_retake else extended(parent, frames, own)
     inherited, seed = _section_at(whole, frames), own.seed
     if is_retake and "seed" not in own.model_fields_set:
         seed = next(it for step in (1, 2) if (it := (record.seed + step) % _SEEDS) != inherited.seed)

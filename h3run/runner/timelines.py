@@ -66,4 +66,4 @@ def _read_line(line: str, place: str, folder: Path, overrides: Mapping[str, Any]
     with errors_in(place):
         name, meta, fields = parse_line(line)
         timeline = load_timeline(fields, **overrides)
-    return name, timeline if overrides.get("first_frame") else beside(timeline, folder), meta
+    return name, beside(timeline, folder, overrides), meta

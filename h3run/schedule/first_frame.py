@@ -1,4 +1,4 @@
-"""The first frame, from a file as people save it to the image that the model sees."""
+"""A first or last frame, from a file as people save it to the image that the model sees."""
 
 import hashlib
 import io
@@ -26,12 +26,12 @@ _CHART = bytes(chain.from_iterable(product((20, 70, 130, 190, 240), repeat=3)))
 _ROUNDING_LEVELS = 2
 
 
-def load_first_frame(source: Path | Picture, size: Size) -> Image.Image:
-    """Upright sRGB, scaled to cover `size` and cropped to its centre."""
-    with _opened(source) as opened:
+def load_first_frame(source: Path | Picture, size: Size, setting: str = "first_frame") -> Image.Image:
+    """Upright sRGB, scaled to cover `size` and cropped to its centre. Errors name the `setting`."""
+    with _opened(source, setting) as opened:
         image = _rgb(ImageOps.exif_transpose(opened))
     if image.size != size:
-        covering = _covering(image.size, size)
+        covering = _covering(image.size, size, setting)
         left, top = (covering[0] - size[0]) // 2, (covering[1] - size[1]) // 2
         image = image.resize(covering, Image.Resampling.LANCZOS).crop((left, top, left + size[0], top + size[1]))
     image.info.clear()  # a photo's place and camera must not travel with the video
@@ -42,73 +42,77 @@ def pixels_sha256(image: Image.Image) -> str:
     return hashlib.sha256(image.tobytes()).hexdigest()
 
 
-def check_first_frame(source: Path | Picture, size: Size) -> None:
+def check_first_frame(source: Path | Picture, size: Size, setting: str = "first_frame") -> None:
     """As far as its header tells."""
-    with _opened(source) as image:
-        _covering(image.size, size)
+    with _opened(source, setting) as image:
+        _covering(image.size, size, setting)
 
 
-def first_frame_notes(source: Path | Picture, size: Size, name: str = "first frame") -> list[str]:
+def first_frame_notes(source: Path | Picture, size: Size, setting: str = "first_frame") -> list[str]:
     """What fitting the image to the video removes."""
-    with _opened(source) as image:
+    with _opened(source, setting) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         width, height = image.size[::-1] if turned else image.size
-        notes = ["Any transparent parts of the first frame are shown on white."] if image.has_transparency_data else []
-    covering = _covering((width, height), size)
+        notes = [f"Any transparent parts of {_the(setting)} are shown on white."] if image.has_transparency_data else []
+    covering = _covering((width, height), size, setting)
     removed = 1 - size[0] * size[1] / (covering[0] * covering[1])
     if removed >= _CROP_WORTH_A_NOTE:
         edges = "top and bottom" if covering[1] > size[1] else "left and right"
         notes.append(
-            f"The {name} is {width}×{height} and the video {size[0]}×{size[1]}: "
+            f"{_the(setting).capitalize()} is {width}×{height} and the video {size[0]}×{size[1]}: "
             f"the crop removes {removed:.0%} of it, at the {edges}."
         )
     return notes
 
 
-def _covering(image: Size, video: Size) -> Size:
+def _the(setting: str) -> str:
+    return f"the {setting.replace('_', ' ')}"
+
+
+def _covering(image: Size, video: Size, setting: str) -> Size:
     scale = max(video[0] / image[0], video[1] / image[1])
     width, height = round(image[0] * scale), round(image[1] * scale)
     if width * height > limits.IMAGE_PIXELS:
-        raise InputError(f"the first frame, {image[0]}×{image[1]}, is too narrow a strip to cover the video")
+        raise InputError(f"{_the(setting)}, {image[0]}×{image[1]}, is too narrow a strip to cover the video")
     return width, height
 
 
 @contextmanager
-def _opened(source: Path | Picture) -> Iterator[Image.Image]:
+def _opened(source: Path | Picture, setting: str) -> Iterator[Image.Image]:
     file = io.BytesIO(source) if isinstance(source, ImageFile) else source if isinstance(source, Path) else None
-    name = f"first_frame {source}" if isinstance(source, Path) else "the first frame"
+    name = f"{setting} {source}" if isinstance(source, Path) else _the(setting)
     too_large = f"{name} has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit"
     try:
         with (
-            errors_in(None, "first_frame"),
+            errors_in(None, setting),
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(file, formats=_FORMATS) if file else nullcontext(_image(source)) as image,
+            Image.open(file, formats=_FORMATS) if file else nullcontext(_image(source, setting)) as image,
         ):
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise InputError(too_large)
             yield image
     except FileNotFoundError:
-        raise InputError(f"{name} does not exist", "first_frame") from None
+        raise InputError(f"{name} does not exist", setting) from None
     except Image.DecompressionBombError:
-        raise InputError(too_large, "first_frame") from None
+        raise InputError(too_large, setting) from None
     except Image.UnidentifiedImageError:
-        raise InputError(f"{name} is not an image in one of: {', '.join(_FORMATS)}", "first_frame") from None
+        raise InputError(f"{name} is not an image in one of: {', '.join(_FORMATS)}", setting) from None
     except (OSError, SyntaxError) as error:
-        raise InputError(f"{name} cannot be read: {error}", "first_frame") from None
+        raise InputError(f"{name} cannot be read: {error}", setting) from None
 
 
-def _image(picture: object) -> Image.Image:
+def _image(picture: object, setting: str) -> Image.Image:
     import numpy as np
 
     if not isinstance(picture, Image.Image):
         pixels = np.asarray(picture)
         if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
             raise InputError(
-                f"first_frame as an array must be uint8 and [height, width, 3], not {pixels.dtype} {list(pixels.shape)}"
+                f"{setting} as an array must be uint8 and [height, width, 3], not {pixels.dtype} {list(pixels.shape)}"
             )
         picture = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
     if 0 in picture.size:
-        raise InputError("first_frame has no pixels")
+        raise InputError(f"{setting} has no pixels")
     return picture
 
 

@@ -68,4 +68,13 @@ def pass_seed(seed: int, pass_index: int, kept_frames: int = 0) -> int:
     if pass_index == kept_frames == 0:
         return seed
     place = f"{pass_index}:{kept_frames}" if kept_frames else pass_index
-    return int.from_bytes(hashlib.sha256(f"{seed}:{place}".encode()).digest()[:4], "big")
+    return _hashed(f"{seed}:{place}")
+
+
+def attempt_seed(seed: int, attempt: int) -> int:
+    """The first attempt has the pass's own seed, so it is the pass that a run with one attempt makes."""
+    return _hashed(f"{seed}:attempt {attempt}") if attempt else seed
+
+
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "big")

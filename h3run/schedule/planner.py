@@ -40,6 +40,8 @@ def plan_from(timeline: Timeline, kept_frames: int) -> Plan:
             chain += _passes(section, len(slots), len(own))
             slots += own
         notes += _notes_on_actions(own_sections, slots)
+    if timeline.last_frame is not None:
+        notes.append("The last pass is given the last frame. H3-World's LoRA never trained with one.")
     first, last = sections[0], sections[-1]
     return Plan(
         level=first.actions.level,
@@ -51,7 +53,7 @@ def plan_from(timeline: Timeline, kept_frames: int) -> Plan:
         chain=chain,
         clauses=[slot.clause for slot in slots],
         slots=slots,
-        notes=[*_padding_notes(last), *_length_notes(sections), *notes],
+        notes=[*_padding_notes(last), *_length_notes(sections, timeline), *notes],
         kept_frames=kept_frames,
     )
 
@@ -81,12 +83,13 @@ def _padding_notes(section: Section) -> list[str]:
     ]
 
 
-def _length_notes(sections: Sequence[Section]) -> list[str]:
+def _length_notes(sections: Sequence[Section], timeline: Timeline) -> list[str]:
     if len(sections) == 1:
         return sections[0].length.notes()
     odd = (note for it in sections if it.length.pass_frames != grid.TRAINED_FRAMES for note in it.length.notes())
     passes = sum(section.length.passes for section in sections)
-    return [*dict.fromkeys(odd), f"The video is chained from {passes} passes, since each cue starts one."]
+    why = "each cue starts one" if timeline.cues else "a whole one must end on the last frame"
+    return [*dict.fromkeys(odd), f"The video is chained from {passes} passes, since {why}."]
 
 
 def _notes_on_actions(sections: Sequence[Section], slots: Sequence[Slot]) -> Iterator[str]:

@@ -44,17 +44,17 @@ def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
     if "cues" not in overrides and 0 in timeline.cues_by_frame:  # or that cue would undo an override in silence
         cues.insert(0, Cue(at=0, **{name: getattr(timeline, name) for name in overrides.keys() & {"prompt", "seed"}}))
     timeline = with_cues(timeline, cues) if cues else timeline
-    folder = Path(source).parent if isinstance(source, str | PathLike) and "first_frame" not in overrides else Path()
-    return beside(timeline, folder)
+    return beside(timeline, Path(source).parent if isinstance(source, str | PathLike) else Path(), overrides)
 
 
-def beside(timeline: Timeline, folder: Path) -> Timeline:
-    """With its first frame's path counted from a folder."""
-    if not isinstance(image := timeline.first_frame, Path):
-        return timeline
-    return timeline.model_copy(
-        update={"first_frame": folder / (image.expanduser() if image.parts[:1] == ("~",) else image)}
-    )
+def beside(timeline: Timeline, folder: Path, overrides: Mapping[str, Any]) -> Timeline:
+    """With its images' paths counted from a folder, unless an override gave them."""
+    paths = {
+        name: (folder if overrides.get(name) is None else Path()) / (it.expanduser() if it.parts[:1] == ("~",) else it)
+        for name, it in timeline.images.items()
+        if isinstance(it, Path)
+    }
+    return timeline.model_copy(update=paths)
 
 
 def place_of(source: TimelineSource) -> str | None:

@@ -1,12 +1,13 @@
 """Sections: a video from one cue to the next. Each is planned as a take that is cut at its start would be."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from h3run import limits
 from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.schedule import grid
+from h3run.schedule.editing import cue_at, with_cues
 from h3run.schedule.length import Length, length_after_a_cut, length_of
 from h3run.schedule.presses import presses_of
 from h3run.schedule.speech import without_speech
@@ -48,7 +49,8 @@ class Section:
 
 def sections_of(timeline: Timeline, kept_frames: int = 0) -> list[Section]:
     """Those after the frames that are kept. Refuses all that planning would, in a small part of its time."""
-    sections = [section for section in _sections(timeline) if section.first >= kept_frames]
+    whole = _sections(timeline) if timeline.last_frame is None else _ending_with_a_pass(timeline)
+    sections = [section for section in whole if section.first >= kept_frames]
     if sections[-1].end > limits.VIDEO_SECONDS * grid.FPS:
         raise InputError(f"the whole video would be longer than the limit, an hour ({limits.VIDEO_SECONDS} s)")
     if timeline.width and timeline.height:
@@ -77,6 +79,25 @@ def _sections(timeline: Timeline) -> Iterator[Section]:
         end = following or actions_end
         length = _length(actions, whole, first, end, first == actions_first) if timeline.cues else whole
         yield Section(first, length, actions, actions_first, end < actions_end, seed, prompt, cue.event)
+
+
+def _ending_with_a_pass(timeline: Timeline) -> list[Section]:
+    """A last frame is what a pass ends on, so the last pass must have no frame that is not shown."""
+    *earlier, last = _sections(timeline)
+    frames = last.length.video_frames
+    if last.length.passes > 1 and (frames - 1) % grid.PASS_STRIDE:
+        return list(_sections(with_cues(timeline, [cue_at(last.end - grid.PASS_STRIDE)])))
+    if last.length.passes > 1:
+        return [*earlier, last]
+    if (valid := grid.valid_frame_counts(max(frames, grid.LEAST_DECODED_FRAMES))) != [frames]:
+        start, end = last.first / grid.FPS, last.end / grid.FPS
+        seconds = " or ".join(f"{(count - last.length.lead_frames) * 1000 // grid.FPS / 1000:g}" for count in valid)
+        raise InputError(
+            "with `last_frame`, the video must end where a pass does. Its last pass starts at "
+            f"{start:.2f} s and lasts {end - start:.2f} s: make that {seconds} s",
+            "last_frame",
+        )
+    return [*earlier, replace(last, length=replace(last.length, pass_frames=frames))]
 
 
 def _length(actions: Actions, whole: Length, first: int, end: int, begins_the_actions: bool) -> Length:

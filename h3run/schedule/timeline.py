@@ -19,6 +19,7 @@ Level = Literal["preset", "segments", "frames", "slots", "clauses"]
 Unit = Literal["seconds", "frames", "slots"]
 Pooling = Literal["snap", "max"]
 LEVELS: tuple[Level, ...] = get_args(Level)
+IMAGES = ("first_frame", "last_frame")
 DATA_URL = re.compile(r"(?i)data:[^,]{0,200};base64,")
 
 
@@ -114,7 +115,7 @@ Guidance = Annotated[float, _NUMBER]
 Time = Annotated[float, Field(ge=0), _NUMBER]
 Side = Annotated[int, Field(gt=0, le=limits.VIDEO_SIDE), _NUMBER, AfterValidator(_whole_rows)]
 Steps = Annotated[int, Field(ge=1, le=limits.STEPS), _NUMBER]
-FirstFrame = Annotated[
+GivenImage = Annotated[
     Path | Picture, PlainValidator(_path_or_picture, json_schema_input_type=Path), PlainSerializer(lambda given: given)
 ]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), _NUMBER]
@@ -150,8 +151,10 @@ class _Settings(Document):
     """For editors only."""
     prompt: Prompt | None = None
     """The scene, in words. Needed to generate."""
-    first_frame: FirstFrame | None = None
+    first_frame: GivenImage | None = None
     """An image, relative to the timeline's file, or a data: URL. Needed to generate."""
+    last_frame: GivenImage | None = None
+    """An image for the video to end on, given in the same way."""
     seed: Seed = 0
     steps: Steps | None = None
     """Model evaluations: 50 unless the model has its own default."""
@@ -261,6 +264,7 @@ class Timeline(Actions, _Settings):
 
     OTHER_NAMES = MappingProxyType(
         dict.fromkeys(("image", "image_path", "init_image"), "first_frame")
+        | dict.fromkeys(("end_frame", "end_image", "last_image"), "last_frame")
         | dict.fromkeys(("cfg", "guidance", "guidance_scale"), "cfg_scale")
         | dict.fromkeys(("num_steps", "num_inference_steps"), "steps")
         | {"scene_prompt": "prompt", "action_preset": "preset", "actions": "segments", "frame_rate": "fps"}
@@ -273,6 +277,15 @@ class Timeline(Actions, _Settings):
     def cues_by_frame(self) -> dict[int, Cue]:
         """In the order of their frames."""
         return {cue.frame: cue for cue in sorted(self.cues or (), key=lambda cue: cue.at)}
+
+    @property
+    def images(self) -> dict[str, Path | Picture]:
+        """Those that are given, by their fields' names."""
+        return {name: image for name in IMAGES if (image := getattr(self, name)) is not None}
+
+    def without_images(self) -> dict[str, Any]:
+        """As JSON holds it."""
+        return self.model_dump(mode="json", exclude_none=True, exclude=set(IMAGES))
 
     def size(self, defaults: Defaults) -> tuple[int, int]:
         return self.width or defaults.width, self.height or defaults.height

@@ -35,8 +35,8 @@ def admit_shot(queue: Queue, model: ModelInfo, order: ShotOrder) -> Entry:
         raise InputError("prompt: is missing", "prompt")
     if timeline.first_frame is None:
         raise InputError("input_reference: is missing. Send the image to start from", "input_reference")
-    check_work(timeline := timeline.with_defaults(model.defaults))
-    shot = Shot(timeline).check()
+    check_work(timeline := timeline.with_defaults(model.defaults), attempts=order.attempts)
+    shot = Shot(timeline, attempts=order.attempts).check()
     return _add(queue, model, shot, None, lambda folder: folder.write_shot(shot))
 
 
@@ -49,13 +49,19 @@ def admit_take(queue: Queue, model: ModelInfo, order: TakeOrder) -> Entry:
     try:
         shot = take(parent.video, order.at, timeline, model.defaults, model.has_turbo, **order.overrides)
     except InputError as error:
-        raise InputError(str(error).replace(str(parent.video), order.video), error.setting) from None
-    check_work(shot.timeline, shot.kept_frames)
+        message = str(error).replace(str(parent.video), order.video)
+        raise InputError(message.replace(f"{parent.video.parent}/", ""), error.setting) from None
+    check_work(shot.timeline, shot.kept_frames, order.attempts)
+    shot = shot.with_attempts(order.attempts)
     if not order.allow_different_weights and (identity := queue.worker_state.get("identity")):
         shot.require_model(identity)  # until the weights are hashed, only the worker can tell, at the job's turn
-    asked = {"timeline": timeline, "at": order.at, "overrides": order.overrides}
-    asked["allow_different_weights"] = order.allow_different_weights
-    return _add(queue, model, shot, order.video, lambda folder: folder.write_take(parent, asked))
+    # The job's folder keeps any last frame as a file.
+    asked = {
+        "timeline": timeline and timeline | {"last_frame": None},
+        "overrides": order.overrides | {"last_frame": None},
+    }
+    asked |= order.model_dump(include={"at", "allow_different_weights"})
+    return _add(queue, model, shot, order.video, lambda folder: folder.write_take(shot, parent, asked))
 
 
 def check_length(timeline: Timeline, kept_frames: int = 0) -> list[Section]:
@@ -67,17 +73,17 @@ def check_length(timeline: Timeline, kept_frames: int = 0) -> list[Section]:
     return sections
 
 
-def check_work(timeline: Timeline, kept_frames: int = 0) -> None:
+def check_work(timeline: Timeline, kept_frames: int = 0, attempts: int = 1) -> None:
     (width, height), work = timeline.size(_USUAL), 0.0
     steps = (timeline.steps or _USUAL.steps) / _USUAL.steps * (1 if timeline.cfg_scale == 1 else 2)
     for length in (section.length for section in check_length(timeline, kept_frames)):
         rows = length.pass_frames * width * height / (grid.TRAINED_FRAMES * _USUAL.width * _USUAL.height)
         # About two fifths of a usual step is attention, which grows with the square of the rows.
-        work += length.passes * steps * (0.6 * rows + 0.4 * rows**2)
+        work += attempts * length.passes * steps * (0.6 * rows + 0.4 * rows**2)
     if work > limits.JOB_WORK:
         raise InputError(
             f"timeline: this is as much work as {work:.0f} passes of 832×480 at 50 steps, and one job is limited to "
-            f"{limits.JOB_WORK}. Ask for fewer seconds, steps or pixels, and extend the video afterwards",
+            f"{limits.JOB_WORK}. Ask for fewer seconds, steps, pixels or attempts, and extend the video afterwards",
             "timeline",
         )
 
@@ -102,7 +108,7 @@ def _add(queue: Queue, model: ModelInfo, shot: Shot, parent: str | None, write: 
         "passes": plan.passes,
         "remixed_from_video_id": parent,
         "family": json_sha256(
-            [parent, plan.num_frames, plan.clauses, prompts, settings, pixels_sha256(shot.first_frame)]
+            [parent, plan.num_frames, plan.clauses, prompts, settings, *map(pixels_sha256, shot.images.values())]
         )[:16],
         "notes": shot.remarks,
     }

@@ -23,6 +23,7 @@ from h3run.schedule.timeline import Timeline
 from h3run.server.lanes import Bar, told_bars
 
 _INEXACT = "The lanes cannot say all that this timeline does: some of its briefest presses come out otherwise."
+_NO_LAST_FRAME = "The studio takes no last frame, so this draft does not end on that picture."
 
 
 def draft_of_take(record: Record, frames: int, is_retake: bool) -> dict[str, Any]:
@@ -34,12 +35,17 @@ def draft_of_take(record: Record, frames: int, is_retake: bool) -> dict[str, Any
         if is_retake
         else Timeline(preset="still", duration=PASS_STRIDE / FPS, seed=record.seed)
     )
-    return draft_of(edited_timeline(record, frames, own, is_retake), frames)
+    draft = draft_of(edited_timeline(record, frames, own, is_retake), frames)
+    if is_retake and record.request.last_frame_sha256:
+        draft["notes"].append(_NO_LAST_FRAME)
+    return draft
 
 
 def draft_of(timeline: Timeline, kept_frames: int = 0) -> dict[str, Any]:
     """From the cut on, with times that count from there. Its notes tell of anything that bars cannot say."""
-    sections, asked, notes = sections_of(timeline, kept_frames), plan_from(timeline, kept_frames), []
+    notes = [] if timeline.last_frame is None else [_NO_LAST_FRAME]
+    timeline = timeline.model_copy(update={"last_frame": None})
+    sections, asked = sections_of(timeline, kept_frames), plan_from(timeline, kept_frames)
     if any(not asked.clauses_of(index) for index in range(asked.passes)) or {*asked.clauses} - keys_by_clause().keys():
         raise InputError("this timeline has clauses that no keys make, so the lanes cannot show it")
     first = sections[0]
@@ -96,12 +102,11 @@ def _cues(timeline: Timeline, kept_frames: int) -> Iterator[dict[str, Any]]:
 
 
 def timeline_of(files: RunFiles) -> dict[str, Any]:
-    """The whole video's, which `generate` takes, with its image inside."""
+    """The whole video's, which `generate` takes, with its images inside."""
     record = files.read_record()
-    if record.parent is None:
-        image = files.first_frame.read_bytes()
-    else:
+    images = {name: files.images[name].read_bytes() for name in record.request.image_sha256s}
+    if record.parent:
         Image.fromarray(first_shown(files.video).pixels()).save(content := io.BytesIO(), "PNG")
-        image = content.getvalue()
-    fields = {name: value for name, value in record.request.timeline.items() if name != "first_frame"}
-    return fields | {"first_frame": f"data:image/png;base64,{base64.b64encode(image).decode()}"}
+        images["first_frame"] = content.getvalue()
+    inside = {name: f"data:image/png;base64,{base64.b64encode(image).decode()}" for name, image in images.items()}
+    return record.request.timeline | inside

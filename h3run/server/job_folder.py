@@ -50,37 +50,44 @@ class JobFolder:
         return self.path / f"pass-{index}.mp4"
 
     def write_shot(self, shot: Shot) -> None:
-        timeline = shot.timeline.model_dump(mode="json", exclude_none=True, exclude={"first_frame"})
-        self._asked.write_text(json.dumps({"timeline": timeline}), encoding="utf-8")
-        shot.first_frame.save(self._image, compress_level=1)
+        self._write(shot, {"timeline": shot.timeline.without_images()})
 
-    def write_take(self, parent: RunFiles, asked: dict[str, Any]) -> None:
+    def write_take(self, shot: Shot, parent: RunFiles, asked: dict[str, Any]) -> None:
         """With its own copy of the parent, which may be deleted meanwhile."""
-        self._asked.write_text(json.dumps(asked), encoding="utf-8")
+        self._write(shot, asked)
         shutil.copyfile(parent.video, self._parent.video)
         shutil.copyfile(parent.record, self._parent.record)
 
     def read_shot(self, defaults: Defaults, has_turbo: bool) -> Shot:
         asked = json.loads(self._asked.read_bytes())
-        if "at" not in asked:
-            return new_shot(asked["timeline"], defaults, first_frame=self._image)
-        shot = take(self._parent.video, asked["at"], asked["timeline"], defaults, has_turbo, **asked["overrides"])
-        return replace(shot, model={}) if asked.get("allow_different_weights") else shot
+        images = {name: path for name, path in self._images.items() if path.exists()}
+        if "at" in asked:
+            overrides = asked["overrides"] | {"last_frame": images.get("last_frame")}
+            shot = take(self._parent.video, asked["at"], asked["timeline"], defaults, has_turbo, **overrides)
+        else:
+            shot = new_shot(asked["timeline"], defaults, False, **images)
+        model = {} if asked.get("allow_different_weights") else shot.model
+        return replace(shot, model=model, attempts=asked.get("attempts", 1))
 
     def drop_working_files(self) -> None:
         """Once the video and its record say it all."""
-        inputs = self._asked, self._image, self._parent.video, self._parent.record
+        inputs = self._asked, *self._images.values(), self._parent.video, self._parent.record
         for path in (*inputs, self.sketch, *self.path.glob("pass-*.mp4")):
             path.unlink(missing_ok=True)
         shutil.rmtree(self.cache, ignore_errors=True)
+
+    def _write(self, shot: Shot, asked: dict[str, Any]) -> None:
+        self._asked.write_text(json.dumps(asked | {"attempts": shot.attempts}), encoding="utf-8")
+        for name, image in shot.images.items():
+            image.save(self._images[name], compress_level=1)
 
     @property
     def _asked(self) -> Path:
         return self.path / "asked.json"
 
     @property
-    def _image(self) -> Path:
-        return self.path / "first-frame.png"
+    def _images(self) -> dict[str, Path]:
+        return {"first_frame": self.path / "first-frame.png", "last_frame": self.path / "last-frame.png"}
 
     @property
     def _parent(self) -> RunFiles:

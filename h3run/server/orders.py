@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from h3run import limits
 from h3run.documents import Document, decoded, errors_in, lower_names, parse_json
 from h3run.errors import InputError
-from h3run.schedule.timeline import DATA_URL, ImageFile, Prompt, Seed, Side, Steps, Time
+from h3run.schedule.timeline import DATA_URL, IMAGES, ImageFile, Prompt, Seed, Side, Steps, Time
 
 _TOO_LARGE = f"the timeline is larger than the limit of {limits.TIMELINE_BYTES // 2**20} MiB"
 
@@ -29,8 +29,8 @@ def timeline_fields(given: object) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError('a timeline is a JSON object, such as {"preset": "forward"}')
     fields = lower_names(fields)
-    without_image = {name: value for name, value in fields.items() if name != "first_frame"}
-    shortest = json.dumps(without_image, separators=(",", ":"), ensure_ascii=False)
+    without_images = {name: value for name, value in fields.items() if name not in IMAGES}
+    shortest = json.dumps(without_images, separators=(",", ":"), ensure_ascii=False)
     if len(shortest.encode(errors="replace")) > limits.TIMELINE_BYTES:
         raise InputError(_TOO_LARGE)
     return fields
@@ -47,9 +47,10 @@ def _image(given: object) -> ImageFile | str:
 
 def _timeline(given: object) -> dict[str, Any]:
     fields = timeline_fields(given)
-    if fields.get("first_frame") is not None:
-        with errors_in("first_frame"):
-            fields["first_frame"] = _image(fields["first_frame"])
+    for name in IMAGES:
+        if fields.get(name) is not None:
+            with errors_in(name):
+                fields[name] = _image(fields[name])
     return fields
 
 
@@ -69,12 +70,15 @@ class _Order(Document):
     seconds: Time | None = None
     seed: Seed | None = None
     num_inference_steps: Steps | None = None
+    last_frame: Annotated[Any, _unless_null(_image)] = None
+    attempts: Annotated[int, Field(ge=1, le=limits.ATTEMPTS)] = 1
     model: str | None = None  # OpenAI's client may name one. The answer names the one that is served
     user: str | None = None  # LiteLLM names its caller. It is not kept
 
     @property
     def overrides(self) -> dict[str, Any]:
-        return {"prompt": self.prompt, "seed": self.seed, "duration": self.seconds, "steps": self.num_inference_steps}
+        same_names = {"prompt": self.prompt, "seed": self.seed, "last_frame": self.last_frame}
+        return same_names | {"duration": self.seconds, "steps": self.num_inference_steps}
 
 
 class ShotOrder(_Order):

@@ -195,6 +195,11 @@ class Queue:
         """Keep a pass in the cache for as long as this job is."""
         self._run("INSERT OR IGNORE INTO passes VALUES (?, ?)", name, job, is_durable=False)
 
+    def add_note(self, job: str, note: str) -> None:
+        """Once, though a job that is made again after a restart gives it again."""
+        is_new = "?1 NOT IN (SELECT value FROM json_each(facts, '$.notes'))"
+        self._run(f"UPDATE jobs SET facts = json_insert(facts, '$.notes[#]', ?1) WHERE id = ?2 AND {is_new}", note, job)
+
     def forgive_deaths(self, job: str) -> None:
         self._run("UPDATE jobs SET deaths = 0 WHERE id = ?", job, is_durable=False)
 
@@ -242,7 +247,7 @@ class Queue:
 
     def _remove_files(self, job: str) -> None:
         files = self.files(job)
-        for path in (files.video, files.record, files.first_frame, files.failure_beside_a_video):
+        for path in (files.video, files.record, *files.images.values(), files.failure_beside_a_video):
             path.unlink(missing_ok=True)
         Workspace(files).discard()
         claimed = "SELECT name FROM passes JOIN jobs ON id = job WHERE status != 'deleted' AND id != ?"

@@ -17,9 +17,11 @@ from h3run.media.video import Frames
 from h3run.outputs.destination import Saving
 from h3run.progress import Progress, Stage, log, stop_if
 from h3run.record.record import before_any_path
+from h3run.runner.attempts import failure_notes
 from h3run.runner.failures import explain_failure
 from h3run.runner.runner import Runner
 from h3run.runner.store import StoredPass
+from h3run.schedule.plan import Plan
 from h3run.server.disk import outlasting_a_full_disk
 from h3run.server.job_folder import JobFolder, publish
 from h3run.server.model_info import ModelInfo
@@ -63,18 +65,19 @@ def work(queue: Queue, runner_options: dict[str, Any], progress: Progress, stopp
     while True:
         stop_if(stopping)
         if entry := queue.take_next():
-            _make(queue, runner, entry.id, entry.facts["passes"], stopping)
+            _make(queue, runner, entry.id, stopping)
         else:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def _make(queue: Queue, runner: Runner, name: str, passes: int, stopping: Event) -> None:
+def _make(queue: Queue, runner: Runner, name: str, stopping: Event) -> None:
     folder, video, ready = JobFolder(queue.folder(name)), queue.files(name).video, queue.worker_state
 
     def run() -> None:
-        queue.worker_state, watcher = ready, _Watcher(queue, name, passes)
+        queue.worker_state, watcher = ready, _Watcher(queue, name, shot.plan)
         destination = runner.destination(shot, video, Saving())
-        runner.make(shot, destination, (), watcher.progress, watcher.cancel, watcher.on_sketch, watcher.on_pass)
+        watching = watcher.on_sketch, watcher.on_attempt, watcher.on_pass
+        runner.make(shot, destination, (), watcher.progress, watcher.cancel, *watching)
 
     def while_waiting() -> None:
         stop_if(stopping)
@@ -106,10 +109,10 @@ def _make(queue: Queue, runner: Runner, name: str, passes: int, stopping: Event)
 class _Watcher:
     """Tells the queue how far a job has come, and learns from it whether the job is still wanted."""
 
-    def __init__(self, queue: Queue, name: str, passes: int) -> None:
-        self._queue, self._name, self._passes, self._folder = queue, name, passes, JobFolder(queue.folder(name))
+    def __init__(self, queue: Queue, name: str, plan: Plan) -> None:
+        self._queue, self._name, self._plan, self._folder = queue, name, plan, JobFolder(queue.folder(name))
         self.cancel = Event()
-        self._passes_done = self._sketches = 0
+        self._passes_done = self._sketches = self._percent = 0
         self._stage, self._denoised = "start", 0.0
         self._denoising_since = self._last_sketch = time.monotonic()
         self._pass_seconds: float | None = None
@@ -131,26 +134,31 @@ class _Watcher:
             publish(self._folder.sketch, _encoded(Image.fromarray(np.vstack(list(slots))), "PNG"))
             self._last_sketch, self._sketches = time.monotonic(), self._sketches + 1
 
-    def on_pass(self, stored: StoredPass) -> None:
+    def on_attempt(self, stored: StoredPass) -> None:
         if isinstance(stored.content, Path):
             self._queue.claim_pass(self._name, stored.content.name)
+        if not stored.reused:
+            self._queue.forgive_deaths(self._name)
+
+    def on_pass(self, stored: StoredPass) -> None:
+        for note in failure_notes(self._plan.chain[self._passes_done], stored):
+            self._queue.add_note(self._name, note)
         last_frame = Image.fromarray(stored.array("last_frame"))
         last_frame.thumbnail(_THUMBNAIL_SIZE)
         publish(self._folder.thumbnail, _encoded(last_frame, "JPEG"))
         publish(self._folder.finished_pass(self._passes_done), stored.array("mp4").tobytes())
         self._passes_done, self._denoised = self._passes_done + 1, 0.0
-        if not stored.reused:
-            self._queue.forgive_deaths(self._name)
         self._report()
 
     def _report(self) -> None:
-        done = self._passes_done + _DENOISING_SHARE * self._denoised
+        done, passes = self._passes_done + _DENOISING_SHARE * self._denoised, self._plan.passes
+        self._percent = max(self._percent, min(99, int(100 * done / passes)))  # another attempt takes none back
         state = {
-            "progress": min(99, int(100 * done / self._passes)),
+            "progress": self._percent,
             "stage": self._stage,
             "passes_done": self._passes_done,
             "sketches": self._sketches,
-            "seconds_left": self._pass_seconds and round((self._passes - done) * self._pass_seconds, 1),
+            "seconds_left": self._pass_seconds and round((passes - done) * self._pass_seconds, 1),
         }
         if not self._queue.report(self._name, state):
             self.cancel.set()
