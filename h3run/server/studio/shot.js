@@ -65,15 +65,16 @@ function showDraft() {
   byId("other-model").parentElement.hidden = !other.length;
   byId("other-model").checked = Boolean(draft.parent?.allowsOtherModel);
   byId("other-model-words").textContent = `Go on, though this server has another ${other.join(" and ")}`;
-  showCues(draft.cues ?? []);
+  showCues(draft.cues ?? [], draft.parent?.frames ?? 0);
 }
 
-function showCues(cues) {
+/** A take's cues count from its cut, but the ruler counts from the video's start. */
+function showCues(cues, keptFrames) {
   const items = cues.map((cue) => {
     const says = [cue.prompt, cue.event && `Once: ${cue.event}`, cue.seed && `Seed ${cue.seed}`].filter(Boolean);
     const others = cues.filter((other) => other !== cue);
     const onclick = () => edit({ cues: others.length ? others : null });
-    const words = element("span", {}, `At ${cue.at} s: ${says.join(" · ") || "a new pass"}`);
+    const words = element("span", {}, `At ${inSeconds(keptFrames + Math.round(cue.at * state.studio.fps))}: ${says.join(" · ") || "a new pass"}`);
     return element("li", {}, words, element("button", { type: "button", onclick }, "Remove"));
   });
   byId("cues").replaceChildren(...items);
