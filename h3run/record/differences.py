@@ -24,7 +24,7 @@ def run_differences(finished: Record, asked: Record) -> list[str]:
         cut, first = {"parent": parent.video_sha256, "at": parent.frames, "seed": record.seed}, record.plan.chain[0]
         cues = [cue for frame, cue in record.timeline.cues_by_frame.items() if frame > parent.frames]
         passes = {"actions": (record.clauses, record.plan.num_frames), "prompt": first.prompt, "cues": cues}
-        own = {name: request.timeline.get(name) for name in ("steps", "cfg_scale", "width", "height")}
+        own = {name: request.timeline.get(name) for name in ("steps", "cfg_scale", "width", "height", "pass_frames")}
         return own | inputs | cut | passes
 
     return differing_names(settings(finished), settings(asked))

@@ -1,11 +1,15 @@
 """The names of the files that go with a video."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from h3run.documents import errors_in
 from h3run.errors import InputError
+from h3run.files import scratch_folder
 from h3run.media.video import embedded_record
 from h3run.record.record import Record, parse_record
 
@@ -67,3 +71,31 @@ def record_in(path: Path) -> Record | None:
     with suppress(OSError, InputError):
         return parse_record(path.read_bytes())
     return None
+
+
+@runtime_checkable
+class _Made(Protocol):
+    @property
+    def video(self) -> Path: ...
+
+
+@runtime_checkable
+class _InMemory(Protocol):
+    def save(self, path: Path) -> _Made: ...
+
+
+AnyVideo = str | PathLike[str] | _Made | _InMemory  # a path, a `Run`, a `Video` or an `Episode`
+
+
+@contextmanager
+def as_file(video: AnyVideo) -> Iterator[Path]:
+    """One that is in memory is saved, with its record, for as long as the block lasts."""
+    if isinstance(video, str | PathLike):
+        yield Path(video).expanduser()
+    elif isinstance(video, _Made):
+        yield video.video
+    elif isinstance(video, _InMemory):
+        with scratch_folder() as folder:
+            yield video.save(folder / "generated.mp4").video
+    else:
+        raise InputError(f"a video is a path, a Run, a Video or an Episode, not {type(video).__name__}")

@@ -127,8 +127,11 @@ def _clauses(record: Record) -> Finding:
         is_seeded = made.seed in tried and tried == [grid.attempt_seed(asked.seed, it) for it in range(len(tried))]
         if not is_seeded or made.frames[0] != asked.frames[0] or made.prompt not in (asked.prompt, prompt):
             return "fails", f"pass {index} has another seed or prompt than its timeline gives it, or starts elsewhere"
+    wording = record.timeline.wording
     for slot in record.parent.slots if record.parent else ():
-        if slot.frames[1] > record.kept_frames or (slot.keys and slot.clause != clause_for(parse_keys(slot.keys))):
+        # A take may have another wording than the frames that it keeps, and theirs is not recorded.
+        is_other = not wording and slot.keys and slot.clause != clause_for(parse_keys(slot.keys))
+        if slot.frames[1] > record.kept_frames or is_other:
             return "fails", f"the kept slot at frame {slot.frames[0]} is past the cut, or its keys give another clause"
     for recorded in (record.clauses, record.plan.clauses):
         if len(recorded) != len(expected):

@@ -19,7 +19,7 @@ from h3run.outputs.ownership import SideFiles, overlay_mark
 from h3run.record.record import Record
 from h3run.record.run_files import RunFiles
 from h3run.schedule.grid import FPS
-from h3run.schedule.keys import keys_by_clause
+from h3run.schedule.keys import NO_KEYS, KeyState
 
 _LEAST_WIDTH = 512
 _RULER_HEIGHT, _PANEL_HEIGHT, _KEY, _PITCH, _MARGIN = 48, 96, 26, 30, 10
@@ -60,8 +60,8 @@ def _frames(video: Path, record: Record, width: int, zoom: int) -> Iterator[mp4.
     for frame, (pixels, slot) in enumerate(zip(read_frames(video), slots, strict=False)):
         picture = cv2.resize(pixels, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
         unknown = "(kept from another video)" if frame < record.kept_frames else "(no clauses)"
-        clause, pooled = (slot.clause, slot.pooled or "") if slot else (unknown, "")
-        parts = [picture, ruler.at(frame), _panel(picture.shape[1], clause, pooled, footer)]
+        clause, told, pooled = (slot.clause, slot.told_keys, slot.pooled) if slot else (unknown, None, None)
+        parts = [picture, ruler.at(frame), _panel(picture.shape[1], clause, told or NO_KEYS, pooled or "", footer)]
         if len(prompts) > 1:
             prompt = next((prompt for (first, end), prompt in prompts if first <= frame < end), "")
             parts.insert(2, _prompt_strip(picture.shape[1], prompt))
@@ -119,11 +119,10 @@ def _prompt_strip(width: int, prompt: str) -> np.ndarray:
 
 
 @lru_cache(maxsize=16)
-def _panel(width: int, clause: str, pooled: str, footer: str) -> np.ndarray:
+def _panel(width: int, clause: str, told: KeyState, pooled: str, footer: str) -> np.ndarray:
     panel = Image.new("RGB", (width, _PANEL_HEIGHT), _BACK)
     draw = ImageDraw.Draw(panel)
     font = _font(14)
-    told = keys_by_clause().get(clause, frozenset())
     for key, (column, row) in _KEY_PLACES.items():
         left, top = _MARGIN + column * _PITCH, 10 + row * _PITCH
         colour = _DOWN if key in told else _LOST if key in pooled else _UP

@@ -15,7 +15,7 @@ from h3run.record.record import Attempt
 from h3run.runner.request import PassRequest
 from h3run.runner.store import StoredPass
 from h3run.schedule import grid
-from h3run.schedule.plan import PlannedPass
+from h3run.schedule.plan import Plan, PlannedPass
 
 if TYPE_CHECKING:
     from h3run.verdicts.findings import Verdict
@@ -23,12 +23,14 @@ if TYPE_CHECKING:
 Made = tuple[StoredPass, Frames | None]  # a pass from the store has no frames
 
 
-def best_attempt(request: PassRequest, planned: PlannedPass, most: int, make: Callable[[PassRequest], Made]) -> Made:
+def best_attempt(request: PassRequest, plan: Plan, index: int, most: int, make: Callable[[PassRequest], Made]) -> Made:
     """The first that does not fail, or else the best. It lists every attempt, and has the seconds of them all."""
+    planned = plan.chain[index]
+    clauses = [slot.trained_clause for slot in plan.slots[slice(*planned.slots)]]
     attempts, made_now, best_score = [], [], -1.0
     for number in range(most):
         stored, frames = make(replace(request, seed=grid.attempt_seed(request.seed, number)))
-        verdict, score = _judged(stored, request.clauses, planned.shown.stop)
+        verdict, score = _judged(stored, clauses, planned.shown.stop)
         attempts.append(Attempt(seed=stored.made.seed, verdict=verdict))
         made_now += [] if stored.reused else [stored.made]
         if verdict != "fail" or score > best_score:

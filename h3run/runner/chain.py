@@ -19,7 +19,7 @@ from h3run.runner.request import PassRequest, request_of
 from h3run.runner.shot import Shot
 from h3run.runner.stopwatch import Stopwatch
 from h3run.runner.store import PassStore, StoredPass
-from h3run.schedule.plan import Plan
+from h3run.schedule.plan import Plan, PlannedPass
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Chain:
             return replace(stored, attempts=recorded[index].attempts), frames
         if shot.attempts == 1:
             return self._find_or_make(request)
-        return best_attempt(request, shot.plan.chain[index], shot.attempts, self._find_or_make)
+        return best_attempt(request, shot.plan, index, shot.attempts, self._find_or_make)
 
     def _find_or_make(self, request: PassRequest) -> Made:
         found = self._find(request)
@@ -116,5 +116,9 @@ class Chain:
 def _image_after(stored: StoredPass, plan: Plan, index: int) -> Image.Image:
     """What the next pass starts from. At a cue it is the frame as the video shows it, which is what a take gets."""
     if any(following.is_at_a_cue for following in plan.chain[index + 1 : index + 2]):
-        return Image.fromarray(own_frame(stored.array("mp4").tobytes(), plan.chain[index].shown[-1]).pixels())
+        return last_shown(stored, plan.chain[index])
     return Image.fromarray(stored.array("last_frame"))
+
+
+def last_shown(stored: StoredPass, planned: PlannedPass) -> Image.Image:
+    return Image.fromarray(own_frame(stored.array("mp4").tobytes(), planned.shown[-1]).pixels())

@@ -1,13 +1,11 @@
 """The runner: timelines in, videos and their records out."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from h3run import caches, limits
@@ -32,19 +30,20 @@ from h3run.outputs.workspace import Workspace
 from h3run.progress import Progress, cancellable, log, silent
 from h3run.record.differences import model_identity
 from h3run.record.record import Record, Request
+from h3run.record.run_files import AnyVideo, as_file
 from h3run.routing.patch import DEFAULT_PATCH, Patch, load_patch
 from h3run.runner.chain import Chain
 from h3run.runner.distributed import distributed
+from h3run.runner.episode import Episode
 from h3run.runner.failures import explaining_failures
-from h3run.runner.joining import SoundJoiner, publish
+from h3run.runner.joining import publish
 from h3run.runner.one_pass import OnFrames, load_for
 from h3run.runner.recording import build_of, record_of, with_passes
 from h3run.runner.request import PassRequest, request_of
-from h3run.runner.shot import Shot, new_shot
+from h3run.runner.shot import Shot, new_shot, warned
 from h3run.runner.store import PassStore, StoredPass
 from h3run.runner.take import take
-from h3run.runner.video import Video, actions_of
-from h3run.schedule.explain import describe_losses
+from h3run.runner.video import Video, parts_of, rendered
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.reading import TimelineSource
 
@@ -127,14 +126,14 @@ class Runner:
         With `attempts` above 1, a pass that does not follow its keys is made again with another seed.
         Setting `cancel`, from any thread, raises `Cancelled` here within a step. Finished passes are kept.
         """
-        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
+        shot = warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
         [path] = video_paths(timeline_names([Path(shot.place) if shot.place else None]), [], out)
         saving = Saving(overwrite, save_latents, embed_record, reuse=reuse)
         return self.make(shot, self.destination(shot, path, saving), progress=progress, cancel=cancel)
 
     def extend(
         self,
-        video: str | Path | Run,
+        video: AnyVideo,
         timeline: TimelineSource | None = None,
         out: str | Path | None = None,
         *,
@@ -154,24 +153,24 @@ class Runner:
 
         It is refused if another model than this runner's made the video, unless `allow_different_weights`.
         """
-        video = video.video if isinstance(video, Run) else Path(video).expanduser()
-        shot = take(video, at, timeline, self.card.defaults, self.has_turbo, strict, **overrides).with_attempts(
-            attempts
-        )
-        shot = _warned(replace(shot, model={}) if allow_different_weights else shot)
         saving = Saving(overwrite, save_latents, embed_record, reuse=reuse)
-        _, [path] = self.take_paths(shot, [], out, overwrite)
-        destination = self.destination(shot, path, saving)
-        for note in shot.notes:
-            log.warning(note)
-        return self.make(shot, destination, progress=progress, cancel=cancel)
+        if out is None and isinstance(video, Video | Episode):
+            out = Path()
+        with as_file(video) as parent:
+            shot = take(parent, at, timeline, self.card.defaults, self.has_turbo, strict, **overrides)
+            shot = warned((replace(shot, model={}) if allow_different_weights else shot).with_attempts(attempts))
+            _, [path] = self.take_paths(shot, [], out, overwrite)
+            destination = self.destination(shot, path, saving)
+            for note in shot.notes:
+                log.warning(note)
+            return self.make(shot, destination, progress=progress, cancel=cancel)
 
     def take_paths(
         self, shot: Shot, seeds: Sequence[int], out: str | Path | None, overwrite: bool
     ) -> tuple[Path, list[Path]]:
         """A take's name, and its video for each seed. Unless `out` names it, it has the first number that is free."""
         assert shot.kept
-        name = take_name(shot.kept.video, out, self._asked(shot), bool(seeds), overwrite)
+        name = take_name(shot.kept.video, out, self.asked(shot), bool(seeds), overwrite)
         return name, video_paths([name.stem], seeds, name)
 
     def render(
@@ -186,15 +185,10 @@ class Runner:
         **overrides: Any,
     ) -> Video:
         """As `generate`, but the video stays in memory."""
-        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
-        frames = np.empty((shot.plan.num_frames, *shot.size[::-1], 3), np.uint8)
-        passes, sounds = [], []
-        for index, (stored, part) in enumerate(self._parts(shot, reuse, progress, cancel)):
-            frames[slice(*shot.plan.new_frames(index))] = part.frames
-            passes.append(stored)
-            sounds.append(part.sound)
-        record = with_passes(self._asked(shot), shot.plan, passes)
-        return Video(frames, np.hstack(sounds), part.sample_rate, actions_of(shot.plan), record, (shot, passes))
+        shot = warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
+        with explaining_failures(cancel):
+            passes, video = rendered(shot, self.chain(None, reuse, progress, cancel))
+        return replace(video, record=with_passes(self.asked(shot), shot.plan, passes), _made_of=(shot, passes))
 
     def render_passes(
         self,
@@ -208,8 +202,17 @@ class Runner:
         **overrides: Any,
     ) -> Iterator[Video]:
         """As `render`, a pass at a time, each made when it is asked for. One after another, they are the video."""
-        shot = _warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
-        return (part for _, part in self._parts(shot, reuse, progress, cancel))
+        shot = warned(new_shot(timeline, self.card.defaults, strict, **overrides).with_attempts(attempts))
+
+        def parts() -> Iterator[Video]:
+            with explaining_failures(cancel):
+                yield from (part for _, part in parts_of(shot, self.chain(None, reuse, progress, cancel)))
+
+        return parts()
+
+    def start(self, *, strict: bool = False, attempts: int = 1, reuse: bool = True, **fields: Any) -> Episode:
+        """A shot to make step by step. `fields` are a timeline's, without actions: `first_frame`, `prompt`, `seed`…"""
+        return Episode(self, fields, strict, attempts, reuse)
 
     def load(self) -> None:
         """Load the model now, for a video of its usual size, and not when the first one is asked for."""
@@ -226,7 +229,7 @@ class Runner:
 
     def destination(self, shot: Shot, path: Path, saving: Saving, inputs: Collection[Path] = ()) -> Destination | Run:
         """Refuses what can be refused before loading. Gives a `Run` if the video is there already and is to be kept."""
-        destination = shot.destination(self._asked(shot), path, saving, inputs)
+        destination = shot.destination(self.asked(shot), path, saving, inputs)
         shot.require_model(self.identity)
         if destination.check():
             return destination.keep()
@@ -257,9 +260,8 @@ class Runner:
         with workspace.claimed():
             if destination.files.video.exists() and destination.check():  # another process just made it
                 return destination.keep()
-            store = PassStore(workspace.passes, self.build, destination.saving.reuse)
-            progress = cancellable(progress or self._progress, cancel)
-            chain = Chain(self.model, store, progress, upcoming, on_sketch, on_attempt)
+            chain = self.chain(workspace.passes, destination.saving.reuse, progress, cancel)
+            chain = replace(chain, upcoming=upcoming, on_sketch=on_sketch, on_attempt=on_attempt)
             passes: list[StoredPass] = []
             try:
                 with explaining_failures(cancel):
@@ -276,22 +278,17 @@ class Runner:
 
     def missing_passes(self, shot: Shot, path: Path, saving: Saving) -> set[str]:
         """Those that a run would have to make, each under a name that is the same in any run. It loads nothing."""
-        if shot.destination(self._asked(shot), path, saving).check():
+        if shot.destination(self.asked(shot), path, saving).check():
             return set()
-        chain = Chain(self.model, PassStore(None, self.build, saving.reuse), silent)
+        chain = self.chain(None, saving.reuse, silent, None)
         return {json_sha256([name, self.build.bearing_on_bits()]) for name in chain.missing(shot)}
 
-    def _parts(
-        self, shot: Shot, reuse: bool, progress: Progress | None, cancel: Event | None
-    ) -> Iterator[tuple[StoredPass, Video]]:
-        chain = Chain(self.model, PassStore(None, self.build, reuse), cancellable(progress or self._progress, cancel))
-        plan, actions, joiner = shot.plan, actions_of(shot.plan), SoundJoiner(shot.plan)
-        with explaining_failures(cancel):
-            for index, (stored, frames) in enumerate(chain.passes_with_frames(shot)):
-                shown, told = plan.chain[index].shown, actions[slice(*plan.new_frames(index))]
-                yield stored, Video(frames[shown.start : shown.stop], joiner.add(stored), stored.made.sample_rate, told)
+    def chain(self, folder: Path | None, reuse: bool, progress: Progress | None, cancel: Event | None) -> Chain:
+        """It keeps its passes in `folder`, or else in memory."""
+        return Chain(self.model, PassStore(folder, self.build, reuse), cancellable(progress or self._progress, cancel))
 
-    def _asked(self, shot: Shot) -> Record:
+    def asked(self, shot: Shot) -> Record:
+        """Its record, before any pass is made."""
         request = Request(
             timeline=shot.timeline.without_images(),
             **{f"{name}_sha256": pixels_sha256(image) for name, image in shot.images.items()},
@@ -315,12 +312,6 @@ def _check_full_size_can_run(hardware: Hardware, device: str | None) -> None:
                 "`model` mini runs anywhere"
             )
         log.warning("the full-size model is to run on a CPU, where a clip of the usual size takes days")
-
-
-def _warned(shot: Shot) -> Shot:
-    if any(slot.lost_input for slot in shot.plan.slots):
-        warnings.warn("\n".join(["some input is lost:", *describe_losses(shot.plan)]), stacklevel=3)
-    return shot
 
 
 def _given_shifts(**shifts: float | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A shot: a whole video's timeline, the model that must make it, and any frames that are kept. Imports no torch."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -39,6 +40,7 @@ class Shot:
     meta: Any = None
     kept: Kept | None = None
     parent: Parent | None = None
+    stepped_frames: int = 0  # which an episode's earlier steps made
     model: Mapping[str, Any] = field(default_factory=dict)  # the parts of a `model_identity` that it must be made by
     notes: tuple[str, ...] = ()
     attempts: int = 1  # at each pass, until one follows its keys
@@ -110,7 +112,8 @@ class Shot:
 
     @property
     def has_written_clauses(self) -> bool:
-        return any(section.actions.clauses for section in self.sections)
+        """Or written phrases. Either may be too short, and is its user's own text."""
+        return bool(self.timeline.wording) or any(section.actions.clauses for section in self.sections)
 
     @property
     def size(self) -> Size:
@@ -118,7 +121,7 @@ class Shot:
 
     @property
     def kept_frames(self) -> int:
-        return self.kept.frames if self.kept else 0
+        return self.kept.frames if self.kept else self.stepped_frames
 
     @property
     def remarks(self) -> list[str]:
@@ -153,6 +156,13 @@ class Shot:
 
 def new_shot(source: TimelineSource, defaults: Defaults, strict: bool = False, **overrides: Any) -> Shot:
     return Shot(load_timeline(source, **overrides).with_defaults(defaults), place_of(source)).check(strict)
+
+
+def warned(shot: Shot) -> Shot:
+    """For Python's callers, who see no plan unless they ask for one."""
+    if any(slot.lost_input for slot in shot.plan.slots):
+        warnings.warn("\n".join(["some input is lost:", *describe_losses(shot.plan)]), stacklevel=3)
+    return shot
 
 
 def image_paths(shots: Collection[Shot]) -> set[Path]:

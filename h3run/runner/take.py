@@ -24,7 +24,14 @@ from h3run.schedule.reading import TimelineSource, load_timeline, place_of
 from h3run.schedule.sections import Section, sections_of
 from h3run.schedule.timeline import LEVELS, Cue, Defaults, Timeline
 
-SETTINGS = ("width", "height", "steps", "cfg_scale")  # which a take has for its whole timeline
+SETTINGS = (
+    "width",
+    "height",
+    "steps",
+    "cfg_scale",
+    "pass_frames",
+    "wording",
+)  # which a take has for its whole timeline
 _SEEDS = 2**64
 
 
@@ -44,14 +51,15 @@ def take(
     is_retake = source is None and not given.keys() & {"actions", *LEVELS}
     if is_retake:
         _check_retake(video, record, frames, given)
-    own, place = load_timeline({"preset": "still"} if is_retake else source or {}, **given), place_of(source or {})
+    source = {"preset": "still"} if is_retake else {} if source is None else source
+    own, place = load_timeline(source, **given), place_of(source)
     if record is None and not (own.prompt or own.cues_by_frame.get(0, Cue(at=0)).prompt):
         raise InputError(f"{video} has no record that matches it, so it needs a prompt: give `prompt`", "prompt")
     with errors_in(place):
         whole = edited_timeline(record, frames, own, is_retake) if record else after_unknown_frames(own, frames)
 
     settings = _inherited(record, last_kept.size, defaults, has_turbo)
-    settings |= own.model_dump(include=set(SETTINGS), exclude_unset=True, exclude_none=True)
+    settings |= {name: it for name, it in own if name in SETTINGS and name in own.model_fields_set and it is not None}
     images = {"first_frame": last_kept.pixels(), "last_frame": own.last_frame}
     notes = list(_notes_on_cues(record, frames, whole, is_retake)) if record else []
     if record and record.request.last_frame_sha256 and own.last_frame is None:

@@ -49,16 +49,23 @@ def extended(timeline: Timeline, frame: int, actions: Actions) -> Timeline:
 
     # As one list of segments, which is easier to read and to edit.
     at = _seconds(frame - (owner.frame if owner else 0))
-    new_seconds = _seconds(length_after_a_cut(actions).video_frames - 1)
     segments = [it.model_copy(update={"end": min(it.end, at)}) for it in _in_seconds(earlier, at) if it.start < at]
-    segments += [
-        Segment(start=round(at + it.start, 9), end=round(at + it.end, 9), keys=it.keys)
-        for it in _in_seconds(actions, new_seconds)
-    ]
+    segments += segments_from(actions, frame - (owner.frame if owner else 0))
     if owner:
         joined = owner.model_copy(update={"actions": Actions(unit="seconds", segments=segments)})
         return timeline.model_copy(update={"cues": [*(joined if cue is owner else cue for cue in cues), cut]})
     return timeline.model_copy(update=_NO_ACTIONS | {"unit": "seconds", "segments": segments, "cues": [*cues, cut]})
+
+
+def segments_from(actions: Actions, frame: int) -> list[Segment]:
+    """The actions in seconds, with their time 0 at a frame."""
+    own = _in_seconds(actions, _seconds(length_after_a_cut(actions).video_frames - 1))
+
+    def later(seconds: float) -> float:
+        """Summed in frames, so that a time on a frame's start comes out the same by any way."""
+        return _seconds(frame + round(seconds * grid.FPS, 7))
+
+    return [Segment(start=later(it.start), end=later(it.end), keys=it.keys) for it in own]
 
 
 def after_unknown_frames(timeline: Timeline, frames: int) -> Timeline:
@@ -70,7 +77,7 @@ def after_unknown_frames(timeline: Timeline, frames: int) -> Timeline:
 
 def _without_padding(timeline: Timeline) -> Timeline:
     """A timeline with cues gets no padding, so what its padding was told is written out."""
-    if timeline.cues or (length := length_of(timeline)).input_frames == length.video_frames:
+    if not timeline.is_padded or (length := length_of(timeline)).input_frames == length.video_frames:
         return timeline
     if timeline.segments and timeline.unit == "slots":
         rest = Segment(start=max(it.end for it in timeline.segments), end=grid.slot_count(length.video_frames), keys="")
@@ -97,5 +104,5 @@ def _in_seconds(actions: Actions, preset_seconds: float) -> list[Segment]:
     return [Segment(start=it.start, end=it.end, keys=format_keys(it.keys)) for it in presses_of(actions)]
 
 
-def _seconds(frames: int) -> float:
+def _seconds(frames: float) -> float:
     return round(frames / grid.FPS, 9)

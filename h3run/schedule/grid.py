@@ -53,14 +53,14 @@ def frame_around(seconds: float) -> int:
     return math.floor(round(seconds * FPS, 6))
 
 
-def passes_for(frames: int) -> int:
-    return max(1, math.ceil((frames - 1) / PASS_STRIDE))
+def passes_for(frames: int, stride: int = PASS_STRIDE) -> int:
+    return max(1, math.ceil((frames - 1) / stride))
 
 
-def new_frames(pass_index: int, passes: int, video_frames: int) -> tuple[int, int]:
+def new_frames(pass_index: int, passes: int, video_frames: int, stride: int = PASS_STRIDE) -> tuple[int, int]:
     """The video's frames that come from a pass, end excluded. A later pass's first only repeats the one before it."""
-    first = PASS_STRIDE * pass_index + 1 if pass_index else 0
-    return first, video_frames if pass_index == passes - 1 else PASS_STRIDE * (pass_index + 1) + 1
+    first = stride * pass_index + 1 if pass_index else 0
+    return first, video_frames if pass_index == passes - 1 else stride * (pass_index + 1) + 1
 
 
 def pass_seed(seed: int, pass_index: int, kept_frames: int = 0) -> int:

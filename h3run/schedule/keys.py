@@ -1,6 +1,7 @@
 """Key states, and the clause that each becomes."""
 
 import re
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from itertools import combinations
 
@@ -14,9 +15,15 @@ NO_KEYS: KeyState = frozenset()
 MOVEMENT_KEYS: KeyState = frozenset("WASD")
 CAMERA_KEYS: KeyState = frozenset("IJKLF")
 OPPOSED = ("WS", "AD", "IK", "JL")
-MOTIONS = {"W": "walks forward", "S": "walks backward", "A": "strafes left", "D": "strafes right"}
-PANS = {"J": "pans left", "L": "pans right"}
-TILTS = {"I": "tilts down", "K": "tilts up"}
+TRAINED_PHRASES: dict[str, str] = read_config("wordings/trained")
+_PHRASE_OF_MOTION = {"W": "forward", "S": "back", "A": "strafe_left", "D": "strafe_right"}
+_PHRASE_OF_PAN = {"J": "pan_left", "L": "pan_right"}
+_PHRASE_OF_TILT = {"I": "tilt_down", "K": "tilt_up"}
+MOTIONS, PANS, TILTS = (
+    {key: TRAINED_PHRASES[name] for key, name in names.items()}
+    for names in (_PHRASE_OF_MOTION, _PHRASE_OF_PAN, _PHRASE_OF_TILT)
+)
+PLACEHOLDER = re.compile(r"\{(\w*)\}")
 PRESETS: dict[str, str] = read_config("presets")
 
 _LETTERS_RUN_TOGETHER = 3
@@ -120,16 +127,27 @@ def clean_keys(keys: KeyState) -> KeyState:
 
 @cache
 def clause_for(keys: KeyState) -> str:
-    keys = clean_keys(keys)
-    motions = [words for key, words in MOTIONS.items() if key in keys]
-    turns = [f"{words} {'sharply' if 'F' in keys else 'slowly'}" for key, words in PANS.items() if key in keys]
-    turns += [words for key, words in TILTS.items() if key in keys]
-    camera = " and ".join(turns) or ("follows him" if motions else "holds steady")
-    return f"the man {' and '.join(motions) or 'stands still'}, camera {camera}"
+    """In the trained wording."""
+    return clause_in(TRAINED_PHRASES, keys)
+
+
+def clause_in(phrases: Mapping[str, str], keys: KeyState) -> str:
+    keys, conjunction = clean_keys(keys), f" {phrases['conjunction']} "
+    motions, pans, tilts = (
+        [phrases[name] for key, name in names.items() if key in keys]
+        for names in (_PHRASE_OF_MOTION, _PHRASE_OF_PAN, _PHRASE_OF_TILT)
+    )
+    turns = [f"{pan} {phrases['fast' if 'F' in keys else 'slow']}".strip() for pan in pans] + tilts
+    parts = {
+        "motion": conjunction.join(motions) or phrases["still"],
+        "camera": conjunction.join(turns) or phrases["follows" if motions else "steady"],
+    }
+    clause = PLACEHOLDER.sub(lambda found: parts.get(found[1], found[0]), phrases["template"])
+    return PLACEHOLDER.sub(lambda found: phrases[found[1]], clause)
 
 
 @cache
 def keys_by_clause() -> dict[str, KeyState]:
-    """Every clause that keys can make, with the cleaned keys that make it."""
+    """Every clause that keys make in the trained wording, with the cleaned keys that make it."""
     states = (frozenset(keys) for count in range(len(KEYS) + 1) for keys in combinations(KEYS, count))
     return {clause_for(keys): clean_keys(keys) for keys in states}

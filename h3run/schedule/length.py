@@ -21,13 +21,15 @@ class Length:
     passes: int = 1
     lead_frames: int = 0  # before the timeline's time 0: an extension starts on the last frame that it keeps
 
+    @property
+    def stride(self) -> int:
+        return self.pass_frames - 1
+
     def slot_starts(self) -> list[int]:
         """The first frame of every slot that makes new frames, then the end of the last."""
         later_slots = range(1, grid.slot_count(self.pass_frames))
-        starts = [
-            grid.PASS_STRIDE * index + grid.slot_start(slot) for index in range(self.passes) for slot in later_slots
-        ]
-        return [0, *starts, grid.PASS_STRIDE * (self.passes - 1) + self.pass_frames]
+        starts = [self.stride * index + grid.slot_start(slot) for index in range(self.passes) for slot in later_slots]
+        return [0, *starts, self.stride * (self.passes - 1) + self.pass_frames]
 
     def check_size(self, width: int, height: int) -> None:
         if width * height > limits.VIDEO_PIXELS:
@@ -49,7 +51,7 @@ class Length:
         if self.passes == 1:
             return []
         notes = [f"The video is chained from {self.passes} passes of {self.pass_frames} frames."]
-        shorter = grid.PASS_STRIDE * (self.passes - 1) + 1
+        shorter = self.stride * (self.passes - 1) + 1
         if self.video_frames - shorter <= _SLIGHTLY_OVER_FRAMES:
             frame = shorter - self.lead_frames
             notes.append(f"Ending at {frame * 100 // grid.FPS / 100:.2f} s (frame {frame}) would save one pass.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from h3run.schedule import grid
-from h3run.schedule.keys import format_keys, keys_by_clause
+from h3run.schedule.keys import KeyState, clause_for, format_keys, keys_by_clause, parse_keys
 from h3run.schedule.timeline import Level, Pooling
 
 Source = Literal["input", "held", "gap"]
@@ -39,6 +39,16 @@ class Slot(BaseModel):
     def lost_input(self) -> list[Loss]:
         """The losses that give the model a state that was not asked for, or keep one from it."""
         return [loss for loss in self.losses if loss in LOST_INPUT]
+
+    @property
+    def trained_clause(self) -> str:
+        """Its keys in the trained wording, whatever the timeline's. A written clause stays as it is."""
+        return self.clause if self.keys is None else clause_for(parse_keys(self.keys))
+
+    @property
+    def told_keys(self) -> KeyState | None:
+        """None for a written clause that no keys make."""
+        return keys_by_clause().get(self.trained_clause)
 
     def until(self, frame: int) -> "Slot":
         """Without its frames from that one on."""
@@ -120,5 +130,5 @@ class Plan(BaseModel):
 
     def frame_keys(self) -> list[str | None]:
         """The key state that the model was told for each frame. None where no keys make its clause."""
-        told = {clause: format_keys(keys) for clause, keys in keys_by_clause().items()}
-        return [told.get(slot.clause) if slot else None for slot in self.frame_slots()]
+        told = (slot and slot.told_keys for slot in self.frame_slots())
+        return [None if keys is None else format_keys(keys) for keys in told]

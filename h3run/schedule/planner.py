@@ -8,12 +8,14 @@ from h3run.errors import InputError
 from h3run.schedule import grid
 from h3run.schedule.editing import after_unknown_frames
 from h3run.schedule.explain import describe_lost_input
+from h3run.schedule.keys import parse_keys
 from h3run.schedule.length import keeps_last_state
 from h3run.schedule.plan import Plan, PlannedPass, Slot
 from h3run.schedule.reading import TimelineSource, load_timeline, place_of
 from h3run.schedule.sections import Section, sections_of
 from h3run.schedule.slots import Keys
 from h3run.schedule.timeline import Timeline
+from h3run.schedule.wording import Wording
 
 
 def plan(timeline: TimelineSource, *, strict: bool = False, kept_frames: int = 0) -> Plan:
@@ -40,6 +42,11 @@ def plan_from(timeline: Timeline, kept_frames: int) -> Plan:
             chain += _passes(section, len(slots), len(own))
             slots += own
         notes += _notes_on_actions(own_sections, slots)
+    if timeline.wording and not timeline.wording.is_trained:
+        slots = [_reworded(slot, timeline.wording) for slot in slots]
+        notes += _wording_notes(slots)
+    if timeline.pass_frames and timeline.pass_frames != grid.TRAINED_FRAMES:
+        notes.append(f"The model was trained on passes of {grid.TRAINED_FRAMES} frames, not {timeline.pass_frames}.")
     if timeline.last_frame is not None:
         notes.append("The last pass is given the last frame. H3-World's LoRA never trained with one.")
     first, last = sections[0], sections[-1]
@@ -61,7 +68,7 @@ def plan_from(timeline: Timeline, kept_frames: int) -> Plan:
 def _passes(section: Section, first_slot: int, slots: int) -> Iterator[PlannedPass]:
     length, each = section.length, slots // section.length.passes
     for index in range(length.passes):
-        first, end = grid.new_frames(index, length.passes, length.video_frames)
+        first, end = grid.new_frames(index, length.passes, length.video_frames, length.stride)
         yield PlannedPass(
             frames=(max(section.start + first, section.first), section.start + end),
             pass_frames=length.pass_frames,
@@ -70,6 +77,22 @@ def _passes(section: Section, first_slot: int, slots: int) -> Iterator[PlannedPa
             seed=grid.pass_seed(section.seed, index, section.first),
             is_at_a_cue=bool(section.first) and not index,
         )
+
+
+def _reworded(slot: Slot, wording: Wording) -> Slot:
+    return slot if slot.keys is None else slot.model_copy(update={"clause": wording.clause(parse_keys(slot.keys))})
+
+
+def _wording_notes(slots: Sequence[Slot]) -> Iterator[str]:
+    states = {slot.keys: slot.clause for slot in slots if slot.keys is not None}
+    if not states:
+        yield "The wording is not used, since written clauses are passed as they are."
+        return
+    yield "The wording is not the one that the model was trained on."
+    first_with: dict[str, str] = {}
+    for keys, clause in states.items():
+        if (other := first_with.setdefault(clause, keys)) != keys:
+            yield f"In this wording {other or 'no keys'} and {keys or 'no keys'} both reach the model as {clause!r}."
 
 
 def _padding_notes(section: Section) -> list[str]:
@@ -86,7 +109,7 @@ def _padding_notes(section: Section) -> list[str]:
 def _length_notes(sections: Sequence[Section], timeline: Timeline) -> list[str]:
     if len(sections) == 1:
         return sections[0].length.notes()
-    odd = (note for it in sections if it.length.pass_frames != grid.TRAINED_FRAMES for note in it.length.notes())
+    odd = (note for it in sections if it.length.passes == 1 for note in it.length.notes())
     passes = sum(section.length.passes for section in sections)
     why = "each cue starts one" if timeline.cues else "a whole one must end on the last frame"
     return [*dict.fromkeys(odd), f"The video is chained from {passes} passes, since {why}."]

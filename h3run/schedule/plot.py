@@ -12,7 +12,7 @@ from h3run.errors import InputError
 from h3run.files import whole_file
 from h3run.schedule import grid
 from h3run.schedule.explain import new_prompts
-from h3run.schedule.keys import KEYS, MOTIONS, PANS, TILTS, keys_by_clause
+from h3run.schedule.keys import KEYS, MOTIONS, PANS, TILTS
 from h3run.schedule.plan import Loss, Plan, PlannedPass, Slot
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -34,7 +34,7 @@ def plot_plan(plan: Plan, path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"a plot's name must end in one of {', '.join(_FORMATS)}, not {path.name}")
     slots = plan.shown_slots()
-    if not slots or any(slot.clause not in keys_by_clause() for slot in slots):
+    if not slots or any(slot.told_keys is None for slot in slots):
         raise InputError("a plot shows keys, and this timeline's clauses are not made of keys")
     losses = [loss for loss in _LOSS_COLOURS if any(loss in slot.losses for slot in slots)]
 
@@ -101,7 +101,7 @@ def _draw_prompts(axes: Axes, first_lane: int, prompts: list[PlannedPass], frame
 
 def _draw_key(axes: Axes, lane: int, key: str, slots: list[Slot]) -> None:
     def is_told(slot: Slot) -> bool:
-        return key in keys_by_clause()[slot.clause]
+        return key in (slot.told_keys or ())
 
     def asked_frames(held: bool) -> Iterable[Bar]:
         for slot in (slot for slot in slots if (slot.source == "held") == held):

@@ -79,7 +79,10 @@ def _refuse_overlapped_stops(presses: Sequence[Press]) -> None:
 
 
 def close_rollover(presses: Sequence[Press], cues: Sequence[float]) -> tuple[list[Press], list[Rollover]]:
-    """Move each end that just misses a later start of the same hand onto that start, but never on past a cue."""
+    """Move each end that just misses a later start of the same hand onto that start.
+
+    A start at or after the next cue does not count, so that a pass does not depend on the presses after it.
+    """
 
     def hands_of(press: Press) -> list[KeyState]:
         return [hand for hand in starts if press.keys & hand or not press.keys]
@@ -91,20 +94,20 @@ def close_rollover(presses: Sequence[Press], cues: Sequence[float]) -> tuple[lis
 
     closed, rollovers = [], []
     for press in presses:
-        ends = {hand: _nearest_later_start(press, starts[hand]) for hand in hands_of(press)}
+        next_cue = cues[index] if (index := bisect_left(cues, press.end)) < len(cues) else math.inf
+        ends = {hand: _nearest_later_start(press, starts[hand], next_cue) for hand in hands_of(press)}
         # Keys of one segment with nothing to roll over to let go with the rest, or a state would be made up.
         together = next((end for end in ends.values() if end is not None), press.end)
-        latest = cues[next_cue] if (next_cue := bisect_left(cues, press.end)) < len(cues) else math.inf
         for hand, own_end in ends.items():
-            end = min(together if own_end is None else own_end, latest)
+            end = together if own_end is None else own_end
             closed.append(replace(press, end=end, keys=press.keys & hand))
             if press.keys and grid.frame_from(end) != grid.frame_from(press.end):
                 rollovers.append(Rollover(press.end, end))
     return closed, rollovers
 
 
-def _nearest_later_start(press: Press, starts: list[float]) -> float | None:
+def _nearest_later_start(press: Press, starts: list[float], before: float) -> float | None:
     after_end = bisect_left(starts, press.end)
     around = starts[max(after_end - 1, bisect_right(starts, press.start)) : after_end + 1]
-    near = [start for start in around if round(abs(start - press.end), 6) <= ROLLOVER_SECONDS]
+    near = [start for start in around if start < before and round(abs(start - press.end), 6) <= ROLLOVER_SECONDS]
     return min(near, key=lambda start: round(abs(start - press.end), 6), default=None)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from h3run.documents import errors_in, lower_names, validate
 from h3run.errors import InputError
@@ -14,28 +14,38 @@ from h3run.schedule.editing import with_cues
 from h3run.schedule.formats.action_text import read_action_text
 from h3run.schedule.timeline import LEVELS, Cue, Timeline
 
-TimelineSource = Timeline | Mapping[str, Any] | str | PathLike[str]
+
+class _Array(Protocol):
+    def tolist(self) -> Any: ...
+
+
+TimelineSource = Timeline | Mapping[str, Any] | str | PathLike[str] | _Array
 
 _TIMED_TEXT = re.compile(r"(?s)\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*s?\s*:(?![0-9]+\s*:)\s*(.*)")
 
 
 def load_timeline(source: TimelineSource, **overrides: Any) -> Timeline:
-    """Overrides that are not None replace the timeline's fields. `preset` or the text `actions` replaces its keys.
+    """Overrides that are not None replace the timeline's fields. Any level, or `actions`, replaces its keys.
 
+    `actions` is the text of --actions, or an array of each frame's keys. Such an array is also a timeline by itself.
     `prompt_at` and `event_at` list texts such as "8: It rains.", which add to its cues.
     """
     overrides = {name: value for name, value in overrides.items() if value is not None}
     cues = [cue for field in ("prompt", "event") for cue in _cues_in(overrides.pop(f"{field}_at", ()), field)]
-    if "actions" in overrides:
+    if isinstance(actions := overrides.pop("actions", None), str):
         with errors_in("`actions`"):
-            overrides |= read_action_text(overrides.pop("actions")).fields
+            overrides |= read_action_text(actions).fields
+    elif actions is not None:
+        overrides["frames"] = actions
     with errors_in(place_of(source)):
         if isinstance(source, Timeline):
             fields = source.model_dump(exclude_none=True, exclude_unset=True)
-        else:
+        elif isinstance(source, Mapping | str | PathLike):
             fields = lower_names(source if isinstance(source, Mapping) else _read_fields(Path(source)))
-        replaced = {*overrides, *(LEVELS if overrides.keys() & {"preset", "segments"} else ())}
-        if overrides.keys() & {"num_frames", "segments"}:
+        else:
+            fields = {"frames": source}
+        replaced = {*overrides, *(LEVELS if overrides.keys() & {*LEVELS} else ())}
+        if overrides.keys() & {"num_frames", "segments", "frames"}:
             replaced.add("duration")
         if "duration" in overrides:
             replaced.add("num_frames")

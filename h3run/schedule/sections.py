@@ -77,7 +77,8 @@ def _sections(timeline: Timeline) -> Iterator[Section]:
         seed = seed if cue.seed is None else cue.seed
         prompt = cue.prompt or (prompt and without_speech(prompt) if first else prompt)
         end = following or actions_end
-        length = _length(actions, whole, first, end, first == actions_first) if timeline.cues else whole
+        pass_frames = whole.pass_frames if actions.is_one_pass else timeline.pass_frames or whole.pass_frames
+        length = whole if timeline.is_padded else _length(actions, pass_frames, first, end, first == actions_first)
         yield Section(first, length, actions, actions_first, end < actions_end, seed, prompt, cue.event)
 
 
@@ -85,8 +86,8 @@ def _ending_with_a_pass(timeline: Timeline) -> list[Section]:
     """A last frame is what a pass ends on, so the last pass must have no frame that is not shown."""
     *earlier, last = _sections(timeline)
     frames = last.length.video_frames
-    if last.length.passes > 1 and (frames - 1) % grid.PASS_STRIDE:
-        return list(_sections(with_cues(timeline, [cue_at(last.end - grid.PASS_STRIDE)])))
+    if last.length.passes > 1 and (frames - 1) % last.length.stride:
+        return list(_sections(with_cues(timeline, [cue_at(last.end - last.length.stride)])))
     if last.length.passes > 1:
         return [*earlier, last]
     if (valid := grid.valid_frame_counts(max(frames, grid.LEAST_DECODED_FRAMES))) != [frames]:
@@ -100,10 +101,10 @@ def _ending_with_a_pass(timeline: Timeline) -> list[Section]:
     return [*earlier, replace(last, length=replace(last.length, pass_frames=frames))]
 
 
-def _length(actions: Actions, whole: Length, first: int, end: int, begins_the_actions: bool) -> Length:
-    """With no padding. Its passes are as long as those of the actions when they are not cut."""
-    lead, pass_frames = min(first, 1), whole.pass_frames
+def _length(actions: Actions, pass_frames: int, first: int, end: int, begins_the_actions: bool) -> Length:
+    """With no padding."""
+    lead = min(first, 1)
     frames = end - first + lead
     if actions.clauses is not None and not begins_the_actions:  # as short as can be: no key state is there to hold
         pass_frames = grid.valid_frame_counts(max(frames, grid.LEAST_DECODED_FRAMES))[-1]
-    return Length(frames, frames, pass_frames, grid.passes_for(frames) if frames > pass_frames else 1, lead)
+    return Length(frames, frames, pass_frames, grid.passes_for(frames, pass_frames - 1), lead)

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from itertools import compress
 from operator import ne
 from os import PathLike
 from pathlib import Path
@@ -13,7 +14,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pl
 from h3run import limits
 from h3run.documents import Document
 from h3run.schedule import grid
-from h3run.schedule.keys import PRESETS, format_keys, parse_keys, preset_hint, preset_name
+from h3run.schedule.keys import KEYS, PRESETS, format_keys, parse_keys, preset_hint, preset_name
+from h3run.schedule.wording import GivenWording
 
 Level = Literal["preset", "segments", "frames", "slots", "clauses"]
 Unit = Literal["seconds", "frames", "slots"]
@@ -23,10 +25,19 @@ IMAGES = ("first_frame", "last_frame")
 DATA_URL = re.compile(r"(?i)data:[^,]{0,200};base64,")
 
 
+def _as_lists(given: Any) -> Any:
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
 def _canonical_keys(written: Any) -> str:
+    written = _as_lists(written)
+    if isinstance(written, list | tuple) and len(written) == len(KEYS) and all(it in (0, 1) for it in written):
+        written = list(compress(KEYS, written))
     parts = written if isinstance(written, list | tuple) else [written]
     if not all(isinstance(part, str) for part in parts):
-        raise ValueError(f'a key state is text such as "W+J" or a list such as ["W", "J"], not {written!r:.60}')
+        raise ValueError(
+            f'a key state is text such as "W+J", a list such as ["W", "J"], or nine booleans, not {written!r:.60}'
+        )
     return format_keys(frozenset().union(*map(parse_keys, parts)))
 
 
@@ -44,6 +55,7 @@ def _not_a_truth_value(written: Any) -> Any:
 
 def _not_too_many_changes(frames: Any) -> Any:
     """Before the entries are read one by one, which for millions would take minutes."""
+    frames = list(map(_as_lists, frames)) if isinstance(frames, list) else _as_lists(frames)
     if isinstance(frames, list) and (changes := sum(map(ne, frames, frames[1:]))) > limits.KEY_CHANGES:
         raise ValueError(f"the keys change {changes:,} times, and the limit is {limits.KEY_CHANGES:,}")
     return frames
@@ -118,6 +130,9 @@ Steps = Annotated[int, Field(ge=1, le=limits.STEPS), _NUMBER]
 GivenImage = Annotated[
     Path | Picture, PlainValidator(_path_or_picture, json_schema_input_type=Path), PlainSerializer(lambda given: given)
 ]
+PassFrames = Annotated[
+    int, Field(ge=grid.LEAST_DECODED_FRAMES, le=grid.TRAINED_FRAMES), _NUMBER, AfterValidator(_valid_pass_length)
+]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), _NUMBER]
 
 
@@ -188,7 +203,7 @@ class Actions(Document):
     """In any order. Where they overlap, their keys add up."""
     frames: Annotated[list[Keys | None], BeforeValidator(_not_too_many_changes)] | None = None
     """A key state for each frame. null is no input."""
-    slots: list[Keys | None] | None = None
+    slots: Annotated[list[Keys | None], BeforeValidator(_as_lists)] | None = None
     """A key state for each slot, 5k+2 of them. null is no input."""
     clauses: list[Clause] | None = None
     """A sentence for each slot, 5k+2 of them, passed as written. [] means no action rows and no mask."""
@@ -200,6 +215,11 @@ class Actions(Document):
     @property
     def counts_slots(self) -> bool:
         return bool(self.slots or self.clauses or (self.segments and self.unit == "slots"))
+
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether they set its length themselves."""
+        return bool(self.num_frames or self.counts_slots or self.clauses is not None)
 
     @property
     def pooled_by(self) -> Pooling | None:
@@ -272,6 +292,15 @@ class Timeline(Actions, _Settings):
 
     cues: Annotated[list[Cue], Field(max_length=limits.CUES)] | None = None
     """In any order. With any, the video ends where the actions end."""
+    pass_frames: PassFrames | None = None
+    """Passes shorter than the trained 124 frames: 17k+5, from 22. The video then ends where the actions end."""
+    wording: GivenWording | None = None
+    """Other phrases for the clauses, or the name of a shipped wording: first-person."""
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether its video lasts a whole pass though its actions end sooner."""
+        return not (self.cues or self.pass_frames)
 
     @property
     def cues_by_frame(self) -> dict[int, Cue]:
@@ -292,6 +321,12 @@ class Timeline(Actions, _Settings):
 
     def with_defaults(self, defaults: Defaults) -> Self:
         return self.model_copy(update={name: getattr(self, name) or default for name, default in defaults})
+
+    @model_validator(mode="after")
+    def _can_have_short_passes(self) -> Self:
+        if self.pass_frames and self.is_one_pass and not self.cues:
+            raise ValueError("pass_frames is for a chain, but num_frames, slots or clauses make one pass of their own")
+        return self
 
     @model_validator(mode="after")
     def _cues_have_their_own_frames(self) -> Self:

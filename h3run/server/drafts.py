@@ -15,7 +15,6 @@ from h3run.record.run_files import RunFiles
 from h3run.runner.take import SETTINGS, edited_timeline
 from h3run.schedule.editing import cue_at
 from h3run.schedule.grid import FPS, PASS_STRIDE, TRAINED_FRAMES
-from h3run.schedule.keys import keys_by_clause
 from h3run.schedule.planner import plan, plan_from
 from h3run.schedule.presses import close_rollover, presses_of
 from h3run.schedule.sections import Section, sections_of
@@ -46,15 +45,17 @@ def draft_of(timeline: Timeline, kept_frames: int = 0) -> dict[str, Any]:
     notes = [] if timeline.last_frame is None else [_NO_LAST_FRAME]
     timeline = timeline.model_copy(update={"last_frame": None})
     sections, asked = sections_of(timeline, kept_frames), plan_from(timeline, kept_frames)
-    if any(not asked.clauses_of(index) for index in range(asked.passes)) or {*asked.clauses} - keys_by_clause().keys():
+    has_no_clauses = any(not asked.clauses_of(index) for index in range(asked.passes))
+    if has_no_clauses or any(slot.told_keys is None for slot in asked.slots):
         raise InputError("this timeline has clauses that no keys make, so the lanes cannot show it")
     first = sections[0]
-    settings = {} if kept_frames else timeline.model_dump(include=set(SETTINGS), exclude_unset=True, exclude_none=True)
+    shown = {"pass_frames", "wording", *([] if kept_frames else SETTINGS)}  # the lanes depend on those two
+    settings = timeline.model_dump(include=shown, exclude_unset=True, exclude_none=True)
     settings |= {"seed": str(first.seed)} | ({"prompt": first.prompt} if first.prompt else {})
     if cues := list(_cues(timeline, kept_frames)):
         settings["cues"] = cues
     is_one_pass = first.actions.num_frames or first.actions.slots or first.actions.clauses
-    holds_it_all = asked.num_frames - first.start <= asked.pass_frames
+    holds_it_all = not timeline.pass_frames and asked.num_frames - first.start <= asked.pass_frames
     if holds_it_all and (asked.pass_frames != TRAINED_FRAMES or (is_one_pass and not kept_frames)):
         settings["num_frames"] = asked.pass_frames
 

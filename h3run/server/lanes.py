@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from h3run.record.record import Parent
 from h3run.schedule.explain import losses_by_place
 from h3run.schedule.grid import FPS
-from h3run.schedule.keys import KEYS, keys_by_clause
+from h3run.schedule.keys import KEYS
 from h3run.schedule.plan import LOST_INPUT, Plan, Slot
 
 
@@ -65,7 +65,7 @@ def lanes_of(own: Plan, parent: Parent | None = None) -> Lanes:
 
 def told_bars(slots: Sequence[Slot], frames: int) -> Iterator[Bar]:
     """The keys as the slots have them, so that to plan these again gives the same clauses."""
-    held = [slot.pooled or keys_by_clause().get(slot.clause, "") for slot in slots]
+    held = [slot.pooled or slot.told_keys or "" for slot in slots]
     for key in KEYS:
         start = 0
         for is_down, run in groupby(key in keys for keys in held):

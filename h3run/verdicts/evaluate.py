@@ -12,6 +12,7 @@ from h3run.loader.pin import load_pin
 from h3run.media.prefix import last_frame_before
 from h3run.progress import Progress, silent
 from h3run.record.record import Record
+from h3run.record.run_files import AnyVideo, as_file
 from h3run.record.verify import own_record
 from h3run.schedule.explain import describe_lost_input
 from h3run.schedule.grid import FPS, SLOT_FRAMES
@@ -72,13 +73,14 @@ class Evaluation(BaseModel, frozen=True):
 
 
 def evaluate(
-    video: str | Path,
+    video: AnyVideo,
     timeline: TimelineSource | None = None,
     criteria: Criteria | None = None,
     progress: Progress = silent,
 ) -> Evaluation:
     """Judge a video against `timeline`, or without one, against the plan in its own record."""
-    return evaluate_with_plan(Path(video), timeline, criteria or Criteria(), progress)[0]
+    with as_file(video) as path:
+        return evaluate_with_plan(path, timeline, criteria or Criteria(), progress)[0]
 
 
 def evaluate_with_plan(
@@ -96,6 +98,8 @@ def evaluate_with_plan(
     joins = record.joins if record else [planned.new_frames(index)[0] for index in range(1, planned.passes)]
     measured = measure(video, frames, joins, progress)
     stretches, lag_frames = judge(clauses_of(planned, frames), measured, criteria)
+    as_worded = {slot.trained_clause: slot.clause for slot in planned.shown_slots()}
+    stretches = [it.model_copy(update={"clause": as_worded[it.clause]}) for it in stretches]
     coverage = Coverage.of(stretches, frames)
     verdict = overall(stretches, coverage, criteria)
     if verdict == "pass" and _misses_an_action(planned, frames, criteria):
@@ -175,7 +179,7 @@ def _notes(planned: Plan, frames: int, pauses: list[Pause]) -> list[str]:
 
 def _was_told_otherwise(record: Record, planned: Plan) -> bool:
     pairs = zip(record.whole_plan().frame_slots(), planned.frame_slots(), strict=False)
-    differs = [bool(told and asked and told.clause != asked.clause) for told, asked in pairs]
+    differs = [bool(told and asked and told.trained_clause != asked.trained_clause) for told, asked in pairs]
     slack = SLOT_FRAMES if record.parent else 0  # after a cut, slots start elsewhere
     return any(is_other and len(list(frames)) > slack for is_other, frames in groupby(differs))
 
@@ -208,6 +212,7 @@ def _mechanism(record: Record | None, verdict: Verdict) -> Evidence:
     departures = {
         "no clauses": not record.clauses,
         f"the patch {record.request.patch}": record.build.patch_sha256 != load_pin().patch_sha256,
+        "another wording": any(slot.clause != slot.trained_clause for slot in record.whole_plan().slots),
         "no LoRA": record.build.lora_sha256 is None,
     }
     if found := " and ".join(name for name, present in departures.items() if present):

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, computed_field
 
 from h3run.schedule.grid import FPS, SLOT_FRAMES
-from h3run.schedule.keys import NO_KEYS, keys_by_clause
+from h3run.schedule.keys import NO_KEYS, format_keys, keys_by_clause
 from h3run.schedule.plan import Plan
 from h3run.verdicts.camera import Floats
 from h3run.verdicts.criteria import Criteria
@@ -66,6 +66,8 @@ class Motion(BaseModel, frozen=True):
 class Stretch(BaseModel, frozen=True):
     frames: tuple[int, int]
     clause: str
+    keys: str | None
+    """None for a written clause that no keys make."""
     verdict: Verdict
     findings: list[Finding]
     motion: Motion | None
@@ -97,7 +99,7 @@ class Coverage(NamedTuple):
     @classmethod
     def of(cls, stretches: Sequence[Stretch], video_frames: int) -> Self:
         # A clause of the user's own has no keys, but may ask for as much as any key does.
-        acting = [it for it in stretches if keys_by_clause().get(it.clause, True)]
+        acting = [it for it in stretches if it.keys != ""]
         acting_frames = sum(len(range(*it.frames)) for it in acting)
         return cls(_judged_frames(stretches) / video_frames, _judged_frames(acting) / acting_frames if acting else 1)
 
@@ -114,8 +116,8 @@ def overall(stretches: Iterable[Stretch], coverage: Coverage, criteria: Criteria
 
 
 def clauses_of(plan: Plan, video_frames: int) -> list[str | None]:
-    """Each frame's clause, as far as both the plan and the video last. None where it is not known."""
-    clauses = [slot.clause if slot else None for slot in plan.frame_slots()[:video_frames]]
+    """Each frame's trained clause, as far as both the plan and the video last. None where it is not known."""
+    clauses = [slot.trained_clause if slot else None for slot in plan.frame_slots()[:video_frames]]
     if SLOT_FRAMES < video_frames < plan.num_frames:  # a switch after the video's end may have moved into its last slot
         clauses[-SLOT_FRAMES:] = [clauses[-SLOT_FRAMES - 1]] * SLOT_FRAMES
     return clauses
@@ -197,6 +199,7 @@ def _stretch(
     return Stretch(
         frames=(frames.start, frames.stop),
         clause=clause,
+        keys=format_keys(keys_by_clause()[clause]) if clause in keys_by_clause() else None,
         verdict="fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "undecidable",
         findings=found,
         motion=Motion.of(speeds[is_seen].mean(0), bool(is_flat[is_seen].mean() > 0.5)) if is_seen.any() else None,

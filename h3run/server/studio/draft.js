@@ -52,7 +52,8 @@ export function travel(direction) {
 
 /** Start on another shot. Undo brings back the one before. */
 export function replaceDraft(fields) {
-  edit({ parent: null, cues: null, ...Object.fromEntries(SETTINGS.map((name) => [name, null])), ...fields });
+  const unset = ["parent", "cues", "wording", "pass_frames", ...SETTINGS].map((name) => [name, null]);
+  edit({ ...Object.fromEntries(unset), ...fields });
   set({ chosen: null });
 }
 
@@ -71,5 +72,6 @@ export function timelineOf(draft) {
   const segments = draft.bars.map(({ key, start, end }) => ({ start, end, keys: key }));
   const last = Math.max(0, ...draft.bars.map((bar) => bar.end));
   if (draft.seconds - last > 0.001) segments.push({ start: last, end: draft.seconds, keys: "" });
-  return { unit: "seconds", segments, cues: draft.cues ?? undefined, ...numbersOf(draft, ["seed", ...SETTINGS]) };
+  const carried = ["cues", "wording", "pass_frames"].map((name) => [name, draft[name] ?? undefined]);
+  return { unit: "seconds", segments, ...Object.fromEntries(carried), ...numbersOf(draft, ["seed", ...SETTINGS]) };
 }

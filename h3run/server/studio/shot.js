@@ -65,18 +65,25 @@ function showDraft() {
   byId("other-model").parentElement.hidden = !other.length;
   byId("other-model").checked = Boolean(draft.parent?.allowsOtherModel);
   byId("other-model-words").textContent = `Go on, though this server has another ${other.join(" and ")}`;
-  showCues(draft.cues ?? [], draft.parent?.frames ?? 0);
+  showCarried(draft);
 }
 
-/** A take's cues count from its cut, but the ruler counts from the video's start. */
-function showCues(cues, keptFrames) {
-  const items = cues.map((cue) => {
+function removable(words, changes) {
+  const button = element("button", { type: "button", onclick: () => edit(changes) }, "Remove");
+  return element("li", {}, element("span", {}, words), ...(changes ? [button] : []));
+}
+
+/** What an opened timeline or a take's parent brought, and the form has no field for. */
+function showCarried({ cues, wording, pass_frames, parent }) {
+  const items = (cues ?? []).map((cue) => {
     const says = [cue.prompt, cue.event && `Once: ${cue.event}`, cue.seed && `Seed ${cue.seed}`].filter(Boolean);
     const others = cues.filter((other) => other !== cue);
-    const onclick = () => edit({ cues: others.length ? others : null });
-    const words = element("span", {}, `At ${inSeconds(keptFrames + Math.round(cue.at * state.studio.fps))}: ${says.join(" · ") || "a new pass"}`);
-    return element("li", {}, words, element("button", { type: "button", onclick }, "Remove"));
+    // A take's cues count from its cut, but the ruler counts from the video's start.
+    const time = inSeconds((parent?.frames ?? 0) + Math.round(cue.at * state.studio.fps));
+    return removable(`At ${time}: ${says.join(" · ") || "a new pass"}`, { cues: others.length ? others : null });
   });
+  if (wording) items.push(removable("Its own wording", !parent && { wording: null }));
+  if (pass_frames) items.push(removable(`Passes of ${pass_frames} frames`, !parent && { pass_frames: null }));
   byId("cues").replaceChildren(...items);
 }
 
