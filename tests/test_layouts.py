@@ -93,11 +93,23 @@ def test_every_packaging_computes_what_upstream_computes_in_place(tmp_path, make
     model = make(tmp_path)
     before = set(tmp_path.rglob("*"))
     with_lora, without = h3run.Runner(model, "cpu"), h3run.Runner(model, "cpu", checkpoint="none")
-    for name in CASE_NAMES:
+    for name in (name for name in CASE_NAMES if "last-frame" not in name):
         error, levels = case_error(without if name == "base-model" else with_lora, name)
         assert error < TOLERANCE and levels <= 1, name
     assert set(tmp_path.rglob("*")) == before
     assert ("approximate" in (with_lora.build.model_notice or "")) == (model / "vae").is_dir()
+
+
+@needs_owners_files
+def test_comfyuis_own_files_differ_from_the_original_only_by_their_fp16_vae(own_model, tmp_path):
+    """With a last frame and guidance, that rounding alone is 3.5e-4 from upstream."""
+    for path in (own_model / "vae").glob("*.safetensors"):
+        save_file({name: weight.half().float() for name, weight in load_file(path).items()}, path)
+    (tmp_path / "comfy").mkdir()
+    runners = h3run.Runner(owners("comfy", tmp_path / "comfy"), "cpu"), h3run.Runner(own_model, "cpu")
+    theirs, rounded = (one_pass(runner, CASES / "last-frame-guided.json") for runner in runners)
+    assert relative_error(theirs.video_latents, rounded.video_latents) < 1e-5
+    assert relative_error(theirs.audio_latents, rounded.audio_latents) < 1e-5
 
 
 @pytest.mark.parametrize("stacked_as_fl2va", [True, False])

@@ -52,11 +52,13 @@ def check_table(folder, clips):
     assert np.mean(right) >= 0.9 and np.mean(wrong) <= 0.03
 
 
+@pytest.mark.slow
 def test_third_person_scenes(tmp_path):
     check_table(tmp_path, ((name, it.frames([keys] * FRAMES), keys) for name, it in SCENES.items() for keys in ACTIONS))
 
 
 @pytest.mark.skipif(not REAL_VIDEOS.is_dir(), reason="needs other world models' videos")
+@pytest.mark.slow
 def test_other_world_models_videos_mirrored_and_reversed(tmp_path):
     def forms():
         for name, start, end, keys in CLIPS:
