@@ -14,7 +14,7 @@ SCENE = {"first_frame": Path(__file__).parents[1] / "examples/lights.png", "prom
 
 
 def main() -> None:
-    steps, in_passes, make = int(sys.argv[1]) if sys.argv[1:] else 1000, [], chain.Chain._make  # noqa: SLF001
+    steps, in_passes, make = int(sys.argv[1]) if sys.argv[1:] else 1000, [], chain.Chain._make
 
     def timed(*given: object) -> object:
         start = time.perf_counter()
@@ -22,7 +22,7 @@ def main() -> None:
         in_passes.append(time.perf_counter() - start)
         return made
 
-    chain.Chain._make = timed  # noqa: SLF001
+    chain.Chain._make = timed
     runner = h3run.Runner("mini", "cpu")
     for pass_frames in (124, 39, 22):
         shot = runner.start(**SCENE, pass_frames=pass_frames, reuse=False)

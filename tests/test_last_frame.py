@@ -44,7 +44,7 @@ def test_a_short_last_pass_is_as_long_as_it_is_shown_or_is_refused_with_the_time
     with pytest.raises(h3run.InputError, match=r"lasts 3.00 s: make that 2.333 or 3.041 s"):
         h3run.plan({"preset": "forward", "duration": 3, "last_frame": END})
     assert h3run.plan({"preset": "forward", "duration": 3.041, "last_frame": END}).pass_frames == 73
-    with pytest.raises(h3run.InputError, match=r"starts at 7.00 s and lasts 1.00 s: make that 0.875 or 1.583 s"):
+    with pytest.raises(h3run.InputError, match=r"0.875 or 1.583 s, or move its cue or cut to 6.416 or 7.125 s"):
         h3run.plan({"preset": "forward", "duration": 8, "cues": [{"at": 7}], "last_frame": END})
     planned = h3run.plan({"preset": "forward", "duration": 7.875, "cues": [{"at": 7}], "last_frame": END})
     assert [it.pass_frames for it in planned.chain] == [124, 124, 22] and planned.chain[-1].shown == range(1, 22)
@@ -109,6 +109,8 @@ def test_the_server_takes_only_the_image_itself(runner, tmp_path):
     made = queue.files(job).read_record()
     assert runner.render(downloaded).record.result.passes[0].latents_sha256 == made.result.passes[0].latents_sha256
 
+    client.post("/v1/videos/extensions", json={"video": job, "seconds": 0.875, "last_frame": inside}).raise_for_status()
+    assert make_next(queue, runner).status == "completed"
     client.post("/v1/videos/extensions", json={"video": job, "at": 0.75}).raise_for_status()
     client.delete(f"/v1/videos/{job}").raise_for_status()
     retake = queue.files(make_next(queue, runner).id)

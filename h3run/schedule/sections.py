@@ -91,14 +91,20 @@ def _ending_with_a_pass(timeline: Timeline) -> list[Section]:
     if last.length.passes > 1:
         return [*earlier, last]
     if (valid := grid.valid_frame_counts(max(frames, grid.LEAST_DECODED_FRAMES))) != [frames]:
-        start, end = last.first / grid.FPS, last.end / grid.FPS
-        seconds = " or ".join(f"{(count - last.length.lead_frames) * 1000 // grid.FPS / 1000:g}" for count in valid)
+        lengths = [count - last.length.lead_frames for count in valid]
+        starts = [last.end - length for length in reversed(lengths) if last.first > 0 and length < last.end]
         raise InputError(
-            "with `last_frame`, the video must end where a pass does. Its last pass starts at "
-            f"{start:.2f} s and lasts {end - start:.2f} s: make that {seconds} s",
+            f"with `last_frame`, the video must end where a pass does. Its last pass lasts "
+            f"{(last.end - last.first) / grid.FPS:.2f} s: make that {_as_times(lengths)}"
+            + (f", or move its cue or cut to {_as_times(starts)}" if starts else ""),
             "last_frame",
         )
     return [*earlier, replace(last, length=replace(last.length, pass_frames=frames))]
+
+
+def _as_times(frames: list[int]) -> str:
+    """Rounded down, so that each is read back as its frame."""
+    return " or ".join(f"{count * 1000 // grid.FPS / 1000}" for count in frames) + " s"
 
 
 def _length(actions: Actions, pass_frames: int, first: int, end: int, begins_the_actions: bool) -> Length:

@@ -44,7 +44,7 @@ def admit_take(queue: Queue, model: ModelInfo, order: TakeOrder) -> Entry:
     timeline = _FORWARD if order.timeline is None and order.seconds is not None else order.timeline
     if timeline is not None:
         timeline = timeline | {"first_frame": None}
-        check_length(load_timeline(timeline, **order.overrides))
+        check_length(load_timeline(timeline, **order.overrides).model_copy(update={"last_frame": None}))
     parent = queue.files(order.video)
     try:
         shot = take(parent.video, order.at, timeline, model.defaults, model.has_turbo, **order.overrides)
