@@ -118,7 +118,7 @@ def test_a_batch_waits_for_a_video_that_another_run_holds(cli, runner, tmp_path,
 
 @pytest.mark.parametrize("shard", ["0/1", "0/2", "0/3"])
 def test_overwrite_replaces_only_what_differs(cli, tmp_path, shard):
-    lines = [small(id=name, steps=1) for name in "abc"]
+    lines = [small(id=name, prompt=name, steps=1) for name in "abc"]
     write_manifest(tmp_path / "clips.jsonl", lines)
     request = (*GENERATE, "--shard", shard, "--overwrite")
     made = len(cli(*request).json)

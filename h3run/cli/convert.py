@@ -10,12 +10,15 @@ from h3run.cli.output import say
 from h3run.errors import InputError
 from h3run.schedule import convert as formats
 from h3run.schedule.formats.conversion import Conversion
+from h3run.schedule.formats.worldmark import read_split
 from h3run.schedule.reading import load_timeline
 from h3run.schedule.timeline import Unit
 
 
 def convert(
-    file: Annotated[Path | None, typer.Argument(help="The other tool's file.", show_default=False)] = None,
+    file: Annotated[
+        Path | None, typer.Argument(help="The other tool's file, or a folder of WorldMark's.", show_default=False)
+    ] = None,
     actions: Annotated[
         str | None, typer.Option(help='In place of a file, text such as "0-2: forward; 1-3: pan-left".', metavar="TEXT")
     ] = None,
@@ -30,7 +33,16 @@ def convert(
 
     It reads T8's list or a saved ComfyUI workflow with it, LightX2V's config, ABot's action.json, h3-hrx's key lists,
     tick lists of move and view, upstream's .npy action matrix, WAS's text, and a CSV of start, end and keys.
+
+    For one of WorldMark's picture folders, such as arena_inputs/third_view/real, it prints a manifest of its cases.
     """
+    if file is not None and file.is_dir():
+        if (actions, unit, fps) != (None, None, None):
+            raise InputError("a folder is read as one of WorldMark's, which takes no `actions`, `unit` or `fps`")
+        cases = read_split(file)
+        say(f"Read as WorldMark: {len(cases)} cases. Save this as a .jsonl file, and give that to `h3run generate`.")
+        print(*map(json.dumps, cases), sep="\n")
+        return
     if file is not None and actions is None:
         conversion = formats.convert(file, unit, fps)
     elif actions is not None and (file, unit, fps) == (None, None, None):

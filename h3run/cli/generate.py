@@ -1,26 +1,24 @@
 """h3run generate"""
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import islice, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from h3run import limits
 from h3run.cli import options
+from h3run.cli.dry_run import runner_if_possible, show_needs
 from h3run.cli.launching import take_place
 from h3run.cli.output import say
 from h3run.cli.progress import showing_progress
+from h3run.cli.remarks import Remarks
 from h3run.cli.runs import run_all, show_runs, summarize
 from h3run.errors import InputError
 from h3run.loader.card import read_card
 from h3run.parallel.processes import Processes
 from h3run.schedule.reading import is_manifest, load_timeline
-
-if TYPE_CHECKING:
-    from h3run.runner.shot import Shot
 
 
 def generate(
@@ -41,6 +39,7 @@ def generate(
     out: options.Out = None,
     shard: options.Shard = None,
     saving: options.SavingFlags,
+    dry_run: options.DryRun = False,
     strict: options.Strict = False,
     as_json: options.Json = False,
 ) -> None:
@@ -48,10 +47,11 @@ def generate(
     take_place(gpus)
     from h3run.outputs.destination import check_writable
     from h3run.outputs.naming import video_paths
+    from h3run.runner.shares import share_of
     from h3run.runner.shot import image_paths
     from h3run.runner.timelines import CHECKED_IN_FULL, read_shots
 
-    card, share = read_card(model.model, model.loras or ()), options.parse_shard(shard)
+    card, (share, shares) = read_card(model.model, model.loras or ()), options.parse_shard(shard)
     listed_seeds = options.listed_seeds(seed, seeds)
     overrides = asdict(actions) | asdict(scene) | {"first_frame": first_frame, "last_frame": last_frame, "seed": seed}
     read = read_shots(timelines or [None], card.defaults, strict, overrides)
@@ -61,24 +61,33 @@ def generate(
     load_timeline(next(iter(shots.values())).timeline, seed=max(listed_seeds, default=None))
     has_manifest = any(map(is_manifest, timelines or ()))
     all_videos = video_paths(list(shots), listed_seeds, out, has_manifest)
-    videos, is_batch = all_videos[share], has_manifest or len(all_videos) > 1
-    wanted = list(product(shots.values(), options.each_seed(listed_seeds)))[share]
-    remark_on = _remarking(has_manifest or len(shots) > 1)
-    for first in islice(dict.fromkeys(shot for shot, _ in wanted), CHECKED_IN_FULL):
+    is_batch = has_manifest or len(all_videos) > 1
+    all_runs = list(product(shots.values(), options.each_seed(listed_seeds)))
+    wanted = [(*all_runs[place], all_videos[place]) for place in share_of(all_runs, share, shares)]
+    remark_on = Remarks(has_manifest or len(shots) > 1)
+    for first in islice(dict.fromkeys(shot for shot, _, _ in wanted), 0 if dry_run else CHECKED_IN_FULL):
         remark_on(first)
-    if missing := next((video for video in videos if not video.is_file()), None):
+    if missing := next((video for _, _, video in wanted if not video.is_file()), None):
         check_writable(missing)
     is_lead = Processes.launched().is_lead
     if is_lead:
         say(*filter(None, [card.notice]))
 
     from h3run.runner.batch import Job
+    from h3run.runner.dry_run import needs_of
     from h3run.runner.runner import Runner
+
+    to_save, inputs = replace(saving.saving(), is_batch=is_batch), image_paths(shots.values())
+    if dry_run:
+        with showing_progress() as progress:
+            needs = needs_of(wanted, runner_if_possible(model, progress), to_save, inputs, remark_on, progress)
+        if is_lead:
+            show_needs(len(wanted), needs, attempts, all_videos[0].parent, as_json)
+        return
 
     with showing_progress() as progress:
         runner = Runner(**model.given(), progress=progress)
-        jobs = [Job(runner, *asked, video) for asked, video in zip(wanted, videos, strict=True)]
-        runs = run_all(jobs, replace(saving.saving(), is_batch=is_batch), image_paths(shots.values()), remark_on)
+        runs = run_all([Job(runner, *run) for run in wanted], to_save, inputs, remark_on)
     if is_lead:
         show_runs(runs, as_json)
         if has_manifest:
@@ -94,15 +103,3 @@ def _tell_of_other_lines(folder: Path, names: set[str]) -> None:
             f"{folder} also has videos from lines that are not in this batch ({len(others):,}), such as {others[0]}. "
             "An edited line with no id leaves one. `h3run index` includes them, unless it is given --manifest"
         )
-
-
-def _remarking(is_one_of_many: bool) -> Callable[["Shot"], None]:
-    """It says what is lost of each shot, once."""
-    places = set()
-
-    def remark_on(shot: "Shot") -> None:
-        if shot.place not in places and (remarks := shot.remarks):
-            say(*([f"{shot.place}:"] if is_one_of_many else []), *remarks)
-        places.add(shot.place)
-
-    return remark_on

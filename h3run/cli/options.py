@@ -93,6 +93,9 @@ AllowDifferentWeights = Annotated[
 Attempts = Annotated[
     int, _flag("--attempts", None, "Judge each pass, and make it up to N times until it follows its keys.", "N")
 ]
+DryRun = Annotated[
+    bool, _flag("--dry-run", None, "Check every run, make nothing, and say how many passes and how much disk it takes.")
+]
 Json = Annotated[bool, _flag("--json", None, "Print the result as JSON.")]
 Strict = Annotated[bool, _flag("--strict", None, "Refuse a timeline whose keys are cancelled, merged or dropped.")]
 
@@ -192,9 +195,9 @@ def each_seed(listed: Sequence[int]) -> Sequence[int | None]:
     return [*listed] if listed else [None]
 
 
-def parse_shard(written: str | None) -> slice:
-    """`3/8` is every eighth, from the fourth on."""
+def parse_shard(written: str | None) -> tuple[int, int]:
+    """Which share, and of how many."""
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", "0/1" if written is None else written)
     if not match or int(match[1]) >= int(match[2]):
         raise InputError(f"--shard {written!r:.60} is not a share such as 3/8. Eight shares count from 0/8 to 7/8")
-    return slice(int(match[1]), None, int(match[2]))
+    return int(match[1]), int(match[2])

@@ -19,6 +19,7 @@ from h3run.progress import log, stop_if
 from h3run.record.run_files import RunFiles
 from h3run.runner.request import PassRequest, request_of
 from h3run.runner.runner import Runner
+from h3run.runner.shares import share_of
 from h3run.runner.shot import Shot
 from h3run.runner.timelines import CHECKED_IN_FULL
 
@@ -54,7 +55,9 @@ def run_batch(
     batch.check_the_first(jobs)
     # Finding that thousands of videos are finished takes minutes, so the missing ones come first.
     is_there = [job.video.exists() for job in jobs]
-    waiting = deque(sorted(processes.share(len(jobs)), key=is_there.__getitem__))
+    turn = processes.share(len(jobs))
+    own = share_of([(job.shot, job.seed) for job in jobs], turn.start, turn.step)
+    waiting = deque(sorted(own, key=is_there.__getitem__))
     runs: dict[int, Run] = {}
     busy: list[int] = []
     awaited = 0

@@ -36,13 +36,17 @@ def read_shots(
                 raise InputError(f"{place}: its video, {name}, is that of {earlier} too. Give each its own id")
         except InputError as error:
             mistakes.append(str(error))
+    refuse_mistakes(mistakes)
+    return shots
+
+
+def refuse_mistakes(mistakes: Sequence[str]) -> None:
     if len(mistakes) > 1:
         unshown = len(mistakes) - _MOST_MISTAKES_SHOWN
         more = [f"and {unshown:,} more"] if unshown > 0 else []
         mistakes = [f"{len(mistakes):,} timelines cannot be run:", *mistakes[:_MOST_MISTAKES_SHOWN], *more]
     if mistakes:
         raise InputError("\n".join(mistakes))
-    return shots
 
 
 def _readers(

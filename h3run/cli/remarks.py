@@ -1,0 +1,47 @@
+"""What a user is told of each timeline of a batch."""
+
+import re
+from typing import TYPE_CHECKING
+
+from h3run.cli.output import say
+from h3run.schedule.explain import describe_losses
+
+if TYPE_CHECKING:
+    from h3run.runner.shot import Shot
+
+_ONLY_OF_TIMING = {"shift", "rollover"}  # a change of keys moves by a frame or two, as in most timelines in seconds
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
+
+
+class Remarks:
+    """Says what is lost of each timeline, once. A harmless note is said only for the first timeline that has it."""
+
+    def __init__(self, is_one_of_many: bool) -> None:
+        self._is_one_of_many = is_one_of_many
+        self._places: set[str | None] = set()
+        self._said: set[str] = set()
+        self._has_left_out = False
+
+    def __call__(self, shot: "Shot") -> None:
+        if shot.place in self._places:
+            return
+        topics = _topics(shot)
+        self._places.add(shot.place)
+        remarks = shot.remarks
+        if new := [remark for remark in remarks if topics.get(remark) not in self._said]:
+            say(*([f"{shot.place}:"] if self._is_one_of_many else []), *new)
+        if len(new) < len(remarks) and not self._has_left_out:
+            say("Harmless notes are not repeated for further timelines. Lost input is told for each.")
+            self._has_left_out = True
+        self._said.update(topics.values())
+
+
+def _topics(shot: "Shot") -> dict[str, str]:
+    """For each harmless remark, what it has in common with those that would only repeat it."""
+    topics = {note: note for note in shot.image_notes}  # a crop of another size is news
+    losses = {loss for slot in shot.plan.shown_slots() for loss in slot.losses}
+    if losses <= _ONLY_OF_TIMING:
+        topics |= dict.fromkeys(describe_losses(shot.plan), " ".join(sorted(losses)))
+    cues = shot.timeline.cues or ()
+    may_lose_actions = any(cue.actions or shot.has_written_clauses for cue in cues)  # which the plan's notes tell
+    return topics if may_lose_actions else topics | {note: _NUMBER.sub("", note) for note in shot.plan.notes}
