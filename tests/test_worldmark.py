@@ -44,14 +44,15 @@ def tree(folder):
 def test_a_split_becomes_a_manifest(cli, tmp_path, monkeypatch, view, domain):
     monkeypatch.chdir(folder := made_up_split(tmp_path, view, domain))
     cases = [json.loads(line) for line in cli("convert", ".").out.splitlines()]
-    scenes = [{"first_frame": str(folder / f"00{n}.jpg"), "prompt": CAPTIONS[n]} for n in (0, 1)]
+    wording = {"wording": "first-person"} if view == "first_view" else {}
+    scenes = [{"first_frame": str(folder / f"00{n}.jpg"), "prompt": CAPTIONS[n], **wording} for n in (0, 1)]
     assert cases == [
         {"id": "000_001", **scenes[0], **segments((0, 20, "W"))},
         {"id": "000_012", **scenes[0], **segments((0, 20, "W"), (20, 40, "S"), (40, 60, "A"), (60, 80, "D"))},
         {"id": "001_002", **scenes[1], **segments((0, 20, "L"), (20, 40, "J"))},
     ]
     turns = h3run.plan({name: value for name, value in cases[2].items() if name != "id"}).clauses
-    assert "right" in turns[0] and "left" in turns[-1]
+    assert "right" in turns[0] and "left" in turns[-1] and ("the man" in turns[0]) == (view == "third_view")
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,13 @@ def test_runs_that_start_alike_are_in_one_share():
 
 @pytest.mark.parametrize(
     "other",
-    [{"seed": 1}, {"prompt": "A cat."}, {"first_frame": CASES / "tall.png"}, segments((0, 5, "W"), (5, 8, "S"))],
+    [
+        {"seed": 1},
+        {"wording": "first-person"},
+        {"prompt": "A cat."},
+        {"first_frame": CASES / "tall.png"},
+        segments((0, 5, "W"), (5, 8, "S")),
+    ],
 )
 def test_runs_that_start_differently_take_turns(other):
     lines = [branching("W", "S"), branching("W", "S") | other, branching("A", "S"), branching("D", "S")]
@@ -188,3 +195,20 @@ def test_a_batch_tells_harmless_notes_once_and_lost_input_for_each(cli):
     told = ("passes of 124", "shift:", "not repeated", "conflict:", "actions replace", "the crop removes")
     assert [log.count(words) for words in told] == [1, 1, 1, 2, 2, 2]
     assert "line 4:\nconflict" in log and "line 5:\nconflict" in log
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        segments((0, 1, "W")),
+        {"preset": "forward", "duration": 5.25},
+        {"preset": "forward", "num_frames": 141},
+        {"preset": "forward", "duration": 2, "pass_frames": 22},
+        {"wording": "first-person"},
+        {"last_frame": str(CASES / "wide.png")},
+    ],
+)
+def test_each_harmless_note_is_known_as_one(cli, fields):
+    write_manifest([small(**fields, seed=seed) for seed in range(2)])
+    log = cli(*GENERATE, "--dry-run").err
+    assert "not repeated" in log and "line 2" not in log

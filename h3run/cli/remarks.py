@@ -1,6 +1,5 @@
 """What a user is told of each timeline of a batch."""
 
-import re
 from typing import TYPE_CHECKING
 
 from h3run.cli.output import say
@@ -10,7 +9,10 @@ if TYPE_CHECKING:
     from h3run.runner.shot import Shot
 
 _ONLY_OF_TIMING = {"shift", "rollover"}  # a change of keys moves by a frame or two, as in most timelines in seconds
-_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
+_HARMLESS_NOTES = (  # how they start. Any other note of a plan may tell of lost input
+    *("The video is chained", "Ending at", "The timeline ends at", "This is one pass of"),
+    *("The last pass is given", "The wording is not the one", "The model was trained on passes"),
+)
 
 
 class Remarks:
@@ -42,6 +44,4 @@ def _topics(shot: "Shot") -> dict[str, str]:
     losses = {loss for slot in shot.plan.shown_slots() for loss in slot.losses}
     if losses <= _ONLY_OF_TIMING:
         topics |= dict.fromkeys(describe_losses(shot.plan), " ".join(sorted(losses)))
-    cues = shot.timeline.cues or ()
-    may_lose_actions = any(cue.actions or shot.has_written_clauses for cue in cues)  # which the plan's notes tell
-    return topics if may_lose_actions else topics | {note: _NUMBER.sub("", note) for note in shot.plan.notes}
+    return topics | {note: start for note in shot.plan.notes for start in _HARMLESS_NOTES if note.startswith(start)}

@@ -56,7 +56,7 @@ def _measured(shot: Shot) -> tuple[Hashable, int, int]:
     first, image, (width, height) = sections[0], timeline.first_frame, shot.size
     # A file goes by its name alone, since its folder may be spelled in another way on another machine.
     picture = image.name if isinstance(image, Path) else image if isinstance(image, bytes) else None
-    settings = width, height, timeline.steps, timeline.cfg_scale, first.length.pass_frames
+    settings = width, height, timeline.steps, timeline.cfg_scale, timeline.wording, first.length.pass_frames
     frames = sum(section.length.passes * section.length.pass_frames for section in sections)
     work = frames * width * height * (timeline.steps or 1) * (1 if timeline.cfg_scale == 1 else 2)
     return (picture, first.prompt_of(0), settings, _first_keys(first)), first.seed, work

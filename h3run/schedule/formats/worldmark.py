@@ -7,7 +7,7 @@ from typing import Any
 from h3run.documents import errors_in, read_text
 from h3run.errors import InputError
 
-_VIEWS: dict[str, dict[str, str]] = {"first_view": {}, "third_view": {}}  # with the fields that each adds
+_VIEWS: dict[str, dict[str, str]] = {"first_view": {"wording": "first-person"}, "third_view": {}}  # and their fields
 _OUR_KEYS = {"W": "W", "S": "S", "A": "A", "D": "D", "L": "J", "R": "L"}  # its L turns left, and ours right
 _SECONDS_A_KEY = 20
 _ACTION = re.compile(r"\s*([0-9]{1,3})\s*:\s*(\S*)")  # as in " 6: WS   (forward -> back)"
