@@ -3,7 +3,9 @@ const slotsByArm = JSON.parse(document.getElementById("slots").textContent);
 const [play, scrub, clock, seed] = ["play", "scrub", "clock", "seed"].map((id) => document.getElementById(id));
 const frames = Number(scrub.max) + 1;
 const visible = (selector) => [...document.querySelectorAll(`.runs:not([hidden]) ${selector}`)];
+const playable = () => visible("video:not([hidden])");
 let playing = false;
+let nextFollow;
 
 function show(frame) {
   scrub.value = frame;
@@ -21,33 +23,35 @@ function show(frame) {
 }
 
 function seek(frame) {
-  for (const video of visible("video")) video.currentTime = (frame + 0.5) / FPS;
+  for (const video of playable()) video.currentTime = (frame + 0.5) / FPS;
   show(frame);
 }
 
 // The longest video is the clock. The others are pulled back to it when they drift by more than two frames.
 function follow() {
-  const [lead, ...others] = visible("video").sort((one, other) => other.duration - one.duration);
-  if (!playing || !lead) return;
+  nextFollow = requestAnimationFrame(follow);
+  const loaded = playable().filter((video) => video.duration);
+  const [lead, ...others] = loaded.sort((one, other) => other.duration - one.duration);
+  if (!lead) return;
   if (lead.ended) {
     seek(Number(scrub.defaultValue));
-    for (const video of visible("video")) video.play().catch(() => {});
+    for (const video of loaded) video.play().catch(() => {});
   }
   for (const video of others) {
     const apart = Math.abs(video.currentTime - lead.currentTime);
     if (apart > 2 / FPS && !video.seeking && !video.ended) video.currentTime = lead.currentTime;
   }
   show(Math.min(frames - 1, Math.floor(lead.currentTime * FPS)));
-  requestAnimationFrame(follow);
 }
 
 function setPlaying(on) {
   playing = on;
+  cancelAnimationFrame(nextFollow);
   play.textContent = on ? "Pause" : "Play";
   for (const video of document.querySelectorAll("video")) video.pause();
   seek(Number(scrub.value));
   if (!on) return;
-  for (const video of visible("video")) video.play().catch(() => {});
+  for (const video of playable()) video.play().catch(() => {});
   follow();
 }
 
@@ -56,11 +60,31 @@ function showChosen() {
   setPlaying(false);
 }
 
+// A browser that knows a file's sound but not its pictures reports no error: it gives a video with no width.
+function replaceIfUnplayable(video) {
+  if (video.hidden || !(video.error || (video.readyState && !video.videoWidth))) return;
+  video.hidden = true;
+  video.pause();
+  const notice = Object.assign(document.createElement("p"), { className: "notice unplayable" });
+  const file = video.getAttribute("src");
+  if (file.startsWith("data:")) {
+    notice.append("This browser cannot decode this video. Open its file in a video player.");
+  } else {
+    const link = Object.assign(document.createElement("a"), { href: file, textContent: file });
+    notice.append(link, " is missing, or this browser cannot decode it.");
+  }
+  video.after(notice);
+}
+
 play.onclick = () => setPlaying(!playing);
 scrub.oninput = () => setPlaying(false);
 for (const video of document.querySelectorAll("video")) {
   video.onpointerenter = () => (video.muted = false);
   video.onpointerleave = () => (video.muted = true);
+  video.onerror = video.onloadedmetadata = () => replaceIfUnplayable(video);
+  replaceIfUnplayable(video);
 }
 seed?.addEventListener("change", showChosen);
+// After Back, the browser restores the selector and the slider once this script has run, with no change event.
+window.addEventListener("pageshow", showChosen);
 showChosen();
