@@ -4,9 +4,11 @@ import json
 from functools import cache
 from itertools import pairwise
 
+import av
 import cv2
 import numpy as np
 import pytest
+from pages import RIGHTMOST
 from scenes import write_video
 from support import ON_MINI, segments, small, write_json
 from videos import write_foreign
@@ -203,6 +205,38 @@ def test_many_videos_get_one_table_and_one_page(cli, tmp_path):
     page = (tmp_path / "all.html").read_text()
     assert page.count("<video") == 2 and "&lt;right&gt;.mp4" in page and "pans or moves right" in page
     assert "is in the way" in cli("evaluate", "left.mp4", *flags[:2], "--report", "left.mp4").err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_measuring")
+def test_videos_of_one_name_are_told_apart_and_one_that_cannot_play_stops_no_other(cli, browser, tmp_path, monkeypatch):
+    from playwright.sync_api import expect
+
+    monkeypatch.setattr("h3run.reports.report._MOST_EMBEDDED_BYTES", 0)
+    names = [f"{folder}/seed0.mp4" for folder in ("gone", "codec", "codec-and-sound", "right" * 12)]
+    frames = np.stack([scenery()[:32, :32]] * 24)
+    for name in names:
+        (tmp_path / name).parent.mkdir()
+        with av.open(str(tmp_path / name), "w") as file:
+            stream = file.add_stream("mpeg4" if "codec" in name else "libx264", rate=24, width=32, height=32)
+            if "sound" in name:
+                sound = file.add_stream("aac", rate=8000, layout="mono")
+                silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), format="fltp", layout="mono")
+                silence.sample_rate, silence.pts = 8000, 0
+                file.mux([*sound.encode(silence), *sound.encode()])
+            for frame in [*(av.VideoFrame.from_ndarray(it, format="rgb24") for it in frames), None]:
+                file.mux(stream.encode(frame))
+    assert cli("evaluate", *names, "--action-preset", "pan-left", "--report", "all.html").code == 0
+    (tmp_path / names[0]).unlink()
+
+    with browser.new_page(viewport={"width": 390, "height": 800}) as page:
+        page.goto((tmp_path / "all.html").as_uri())
+        expect(page.locator("#summary .name")).to_have_text(names)
+        expect(page.locator("h3")).to_contain_text(names)
+        expect(page.locator(".unplayable a")).to_have_text(names[:3])
+        assert page.evaluate(RIGHTMOST) <= 390
+        page.click("#play")
+        page.wait_for_function("scrub.value > 2")
 
 
 def test_the_command_takes_any_video_with_a_timeline(cli, tmp_path):

@@ -1,10 +1,19 @@
+import csv
 import json
+import math
 import shutil
+from dataclasses import replace
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
-from support import EXAMPLES, ON_MINI, ROOT, fail_on_call
+from pages import RIGHTMOST
+from scipy import stats
+from support import EXAMPLES, ON_MINI, ROOT, TINY, fail_on_call
 
+from h3run.reports.figures import write_figures
 from h3run.runner import one_pass
+from h3run.verdicts.measure import measure
 
 pytestmark = pytest.mark.usefixtures("measuring_once")
 
@@ -22,6 +31,28 @@ actions.slots = ["J+F", "J+F", "J+F", "J+F", "J+F", "J+F", "K", "K", "K", "K", "
 name = "right"
 actions = { preset = "pan-right-fast", num_frames = 39 }
 """
+
+
+TWO_SCENES = """
+title = "Two scenes"
+seeds = [0, 1]
+steps = 1
+width = 32
+height = 32
+scenes = [{ name = "a" }, { name = "b", prompt = "Rain." }]
+arms = [{ name = "one", actions = { preset = "pan-left", num_frames = 22 } }, { name = "two", steps = 2 }]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _no_figures(monkeypatch):
+    """Each takes a tenth of a second. The tests that look at them put this back."""
+    monkeypatch.setattr("h3run.reports.report.write_figures", lambda *_: None)
+
+
+def rows_of(folder):
+    with (folder / "results.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 @pytest.fixture
@@ -112,7 +143,71 @@ def test_a_file_with_its_own_scenes_and_nothing_made_twice(cli, tmp_path):
     assert cli("experiment", "in/q.toml", "--dry-run", "--json").json["to_make"] == 6  # with no weights at hand
 
 
-def test_failed_runs_stay_in_the_counts(experiment, tmp_path):
+@pytest.mark.usefixtures("no_measuring")
+def test_results_fit_to_print_from_minis_own_scene(cli, tmp_path, monkeypatch):
+    """The camera is told, not measured, so that the numbers are known. The last run breaks."""
+    speeds = iter([10, 12, 11, -30, 13, -10, -20])
+
+    def panning(video, frames, *rest):
+        camera = np.tile([math.radians(next(speeds)), 0, 0, 0], (frames, 1))
+        return replace(measure(video, frames, *rest), camera=camera, texture=np.ones(frames))
+
+    monkeypatch.setattr("h3run.verdicts.evaluate.measure", panning)
+    monkeypatch.setattr("h3run.reports.report.write_figures", write_figures)
+    fail_on_call(monkeypatch, one_pass, "denoise", 8, OSError(5, "Input/output error"))
+    (tmp_path / "q.toml").write_text(TWO_SCENES)
+    printed = cli("experiment", "q.toml", *ON_MINI).out
+    [folder] = tmp_path.glob("q-*")
+    assert "75% (30% to 95%)" in printed and "25% (5% to 70%)" in printed and "-50 (-79 to +14)" in printed
+    request = json.loads((folder / "one/a-seed0.run.json").read_text())["request"]
+    assert request["timeline"]["prompt"] == "Coloured lights at night."
+
+    comparison = json.loads((folder / "results.json").read_text())["arms"][1]["comparison"]
+    [pan] = [it for it in comparison["speeds"] if it["is_notable"]]
+    low, high = stats.ttest_rel([13, -10, -20], [10, 12, 11]).confidence_interval()
+    assert pan["speed"] == "pan_left_deg_per_s" and comparison["pass_rate"]["n"] == 4
+    assert pan["difference"] == pytest.approx({"value": -50 / 3, "low": low, "high": high, "n": 3})
+    assert f"pan left, °/s: -16.7 ({low:.1f} to +{high:.1f})" in (folder / "report.html").read_text(encoding="utf-8")
+
+    rows = rows_of(folder)
+    assert [it["pan_left_deg_per_s"] for it in rows] == ["10.0", "12.0", "11.0", "-30.0", "13.0", "-10.0", "-20.0", ""]
+    expected = {
+        "arm": "two",
+        "against": "one",
+        "scene": "b",
+        "seed": "0",
+        "end_frame": "22",
+        "keys": "J",
+        "verdict": "fail",
+    }
+    assert rows[6].items() >= expected.items()
+    assert rows[7]["outcome"] == "run failed" and "Input/output error" in rows[7]["reason"]
+
+    words = {it.stem: "".join(ElementTree.parse(it).getroot().itertext()) for it in folder.glob("figures/*.svg")}
+    assert words.keys() == {"pass-rates", "pass-rate-differences", "motion-one", "motion-two", "pixel-difference-two"}
+    assert "two − one" in words["pass-rate-differences"] and "runs: 3" in words["motion-two"]
+    assert all("not H3-World" in it for it in words.values())
+
+
+def test_minis_words_do_not_go_with_another_picture_or_model(cli):
+    for flags in ([*ON_MINI, "--first-frame", EXAMPLES / "lights.png"], ["--model", TINY]):
+        assert "needs your picture and words" in cli("experiment", "one-slot", *flags, "--dry-run").err
+
+
+@pytest.mark.usefixtures("no_measuring")
+def test_a_clause_in_the_csv_is_never_a_formula(cli, tmp_path):
+    clauses = ["=1+1", "+A1", "-2+3", "@SUM(A1)", 'he says "no", é', "a=b", "a=b"]
+    arm = f'[[arms]]\nname = "own"\nactions.clauses = {json.dumps(clauses)}'
+    (tmp_path / "q.toml").write_text(f'title = "Own"\nsteps = 1\nwidth = 32\nheight = 32\n{arm}')
+    assert cli("experiment", "q.toml", *ON_MINI).code == 0
+    rows = rows_of(next(tmp_path.glob("q-*")))
+    assert [it["clause"] for it in rows] == [*(f"'{it}" for it in clauses[:4]), *clauses[4:6]]
+
+
+@pytest.mark.parametrize("with_figures", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_failed_runs_stay_in_the_counts(experiment, tmp_path, monkeypatch, with_figures):
+    if with_figures:
+        monkeypatch.setattr("h3run.reports.report.write_figures", write_figures)
     result = experiment("own.toml", "--cfg-scale", "1e39")
     results = json.loads(result.out)
     assert result.code == 1 and [arm["counts"]["run failed"] for arm in results["arms"]] == [2, 2]
@@ -169,6 +264,13 @@ def test_the_report_in_a_browser(experiment, browser, tmp_path, monkeypatch, emb
         page.wait_for_function(f"{times}.every(frame => frame > 8)")
         assert page.evaluate("window.hacked") is None and not errors
         assert all(url.startswith(("file:", "data:")) for url in requests)
+
+        page.goto("about:blank")
+        page.go_back()
+        expect(page.locator("#seed")).to_have_value("1")
+        expect(page.locator(".runs:visible")).to_have_attribute("data-seed", "1")
+        page.set_viewport_size({"width": 390, "height": 800})
+        assert page.evaluate(RIGHTMOST) <= 390
 
 
 def test_a_report_holds_no_local_path(cli, tmp_path, monkeypatch):

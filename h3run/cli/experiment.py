@@ -19,6 +19,7 @@ from h3run.resources import shipped
 if TYPE_CHECKING:
     from h3run.experiment.conduct import Experiment
     from h3run.experiment.design import Design
+    from h3run.experiment.results import Results
 
 
 def experiment(
@@ -79,10 +80,22 @@ def experiment(
     if as_json:
         show_json({"report": report, **results.model_dump(mode="json")})
     else:
-        rows = [(arm.arm.name, *arm.counts.values(), arm.psnr) for arm in results.arms]
-        outcomes = map(results.arms[0].outcome_in_words, results.arms[0].counts)
-        show(*table([("arm", *outcomes, "PSNR"), *rows]), "", str(report))
+        show(*_in_tables(results), "", str(report))
     summarize(runs)
+
+
+def _in_tables(results: "Results") -> list[str]:
+    outcomes = map(results.arms[0].outcome_in_words, results.arms[0].counts)
+    rates = [(it.arm.name, *it.counts.values(), it.pass_rate.in_words(".0%")) for it in results.arms]
+    lines = table([("arm", *outcomes, "pass rate (95% interval)"), *rates])
+    differences = [
+        (it.arm.name, it.against, it.comparison.pass_rate.in_words("+z.0f", 100), it.psnr)
+        for it in results.arms
+        if it.comparison
+    ]
+    if differences:
+        lines += ["", *table([("arm", "against", "difference in points (95% interval)", "PSNR"), *differences])]
+    return lines
 
 
 def _show_passes(

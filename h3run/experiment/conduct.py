@@ -11,7 +11,8 @@ from h3run.errors import H3RunError, InputError
 from h3run.experiment.compare import compare
 from h3run.experiment.definition import Arm, Setting
 from h3run.experiment.design import Design
-from h3run.experiment.results import ArmResult, Results, RunResult
+from h3run.experiment.results import ArmResult, Comparison, Results, RunResult
+from h3run.experiment.spreadsheet import write_csv
 from h3run.files import json_sha256, write_whole
 from h3run.loader.card import is_full_size
 from h3run.loader.lora_choices import has_turbo
@@ -24,7 +25,7 @@ from h3run.runner.runner import Runner
 from h3run.schedule.first_frame import pixels_sha256
 from h3run.verdicts.evaluate import evaluate
 
-REPORT, RESULTS, DEFINITION = "report.html", "results.json", "experiment.json"
+REPORT, RESULTS, CSV, DEFINITION = "report.html", "results.json", "results.csv", "experiment.json"
 
 
 class Experiment:
@@ -82,11 +83,14 @@ class Experiment:
 
     def conclude(self, runs: Sequence[Run], progress: Progress) -> Results:
         """Judge every run, and write the results."""
-        design, by_video, arms = self._design, {run.video: run for run in runs}, []
+        design, by_video = self._design, {run.video: run for run in runs}
+        arms: dict[str, ArmResult] = {}
         for done, arm in enumerate(self._arms):
             progress("judge", done, len(self._arms))
             results = [self._judge(arm, *it, by_video) for it in product(design.scenes, design.definition.seeds)]
-            arms.append(ArmResult(arm=arm, against=design.definition.against(arm), runs=results))
+            other = design.definition.against(arm)
+            comparison = Comparison.of(results, arms[other].runs) if other else None
+            arms[arm.name] = ArmResult(arm=arm, against=other, runs=results, comparison=comparison)
         progress("judge", len(self._arms), len(self._arms))
 
         first = self._arms[0].name
@@ -98,9 +102,10 @@ class Experiment:
             prompt=design.shots[first, design.scenes[0]].prompt or "",
             model_notice=build.model_notice,
             pinned=build.pinned,
-            arms=arms,
+            arms=list(arms.values()),
         )
         write_whole(self.folder / RESULTS, found.model_dump_json(indent=1))
+        write_csv(self.folder / CSV, found)
         return found
 
     def _jobs(self) -> list[tuple[str, Job]]:

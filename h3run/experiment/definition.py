@@ -12,7 +12,7 @@ from h3run.errors import InputError
 from h3run.loader.lora_choices import LoraChoice, parse_loras
 from h3run.loader.model_files import COMPACT, MINI
 from h3run.model.profiles import DEFAULT_PROFILE
-from h3run.resources import shipped_or_own
+from h3run.resources import PACKAGE, shipped_or_own
 from h3run.routing.patch import DEFAULT_PATCH
 from h3run.schedule.timeline import Actions, Cue, Guidance, Prompt, Seed, Side, Steps
 from h3run.verdicts.criteria import Criteria
@@ -22,6 +22,7 @@ _THINGS: tuple[str, ...] = ("actions", "cues", "prompt", "first_frame", "steps",
 _THINGS += ("model", "checkpoint", "loras", "patch", "profile")
 _SHARED_FIELDS = ("steps", "cfg_scale", "width", "height")
 _OTHER_NAMES = {"image": "first_frame", "guidance": "cfg_scale", "cfg": "cfg_scale", "lora": "loras", "seed": "seeds"}
+_MINI_PICTURE, _MINI_PROMPT = PACKAGE / "server/studio/lights.png", "Coloured lights at night."
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=60)]
 _Image = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 
@@ -175,6 +176,9 @@ def settings(definition: Definition, scene: Scene, flags: Setting, folder: Path)
     written["prompt"] = scene.prompt or definition.prompt
     written["first_frame"] = image(scene.first_frame or definition.first_frame)
     base = replace(flags, **{name: value for name, value in written.items() if getattr(flags, name) is None})
+    first = definition.arms[0]
+    if (first.model or base.model) == MINI and not (first.first_frame or base.first_frame):
+        base = replace(base, first_frame=_MINI_PICTURE, prompt=base.prompt or _MINI_PROMPT)
 
     resolved: dict[str, Setting] = {}
     for arm in definition.arms:

@@ -1,13 +1,14 @@
 """What an experiment found."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from pydantic import BaseModel, computed_field
 
 from h3run.experiment.compare import Difference
 from h3run.experiment.definition import Arm, Definition
+from h3run.experiment.intervals import Estimate, paired_mean_difference, paired_rate_difference, rate
 from h3run.schedule.keys import MOTIONS, PANS, TILTS, keys_by_clause
 from h3run.verdicts.evaluate import Evaluation
 from h3run.verdicts.findings import Verdict
@@ -16,6 +17,21 @@ from h3run.verdicts.words import in_numbers, in_words
 
 Outcome = Literal[Verdict, "run failed"]
 _PAST_TENSE = {"pass": "passed", "fail": "failed"}
+
+
+class Speed(NamedTuple):
+    field: str  # of `Motion`
+    words: str
+    scale: int  # from the field's unit to the one in `words`
+
+
+SPEEDS = {
+    "pan_left_deg_per_s": Speed("pan_left", "pan left, °/s", 1),
+    "tilt_up_deg_per_s": Speed("tilt_up", "tilt up, °/s", 1),
+    "left_distances_per_s": Speed("left", "move left, %/s", 100),
+    "forward_distances_per_s": Speed("forward", "move forward, %/s", 100),
+}
+"""The camera's axes, in order, by their names in the results."""
 
 
 class RunResult(BaseModel, frozen=True):
@@ -28,6 +44,14 @@ class RunResult(BaseModel, frozen=True):
     evaluation: Evaluation | None = None
     difference: Difference | None = None
     """How the video differs from the same seed's in the arm that this arm is against."""
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome == "pass"
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        return self.evaluation.stretches if self.evaluation else []
 
 
 class Summary(BaseModel, frozen=True):
@@ -66,10 +90,56 @@ def _motions_in_words(motions: Sequence[Motion]) -> list[tuple[str, str]]:
     return did or [("holds steady", "")]
 
 
+class SpeedDifference(BaseModel, frozen=True):
+    frames: tuple[int, int]
+    speed: str
+    """One of `SPEEDS`."""
+    difference: Estimate
+    is_notable: bool
+    """Whether the camera moves along this axis in any run of either arm."""
+
+
+class Comparison(BaseModel, frozen=True):
+    """An arm less the one that it is against, over pairs of runs with the same scene and seed."""
+
+    pass_rate: Estimate
+    speeds: list[SpeedDifference]
+    """For each stretch that has the same frames in both arms, and that could be followed in two pairs or more."""
+
+    @classmethod
+    def of(cls, ours: Sequence[RunResult], theirs: Sequence[RunResult]) -> "Comparison":
+        by_frames: dict[tuple[int, int], list[tuple[Motion, Motion]]] = {}
+        for one, other in zip(ours, theirs, strict=True):
+            their_motions = {it.frames: it.motion for it in other.stretches}
+            for it in one.stretches:
+                if it.motion and (their_motion := their_motions.get(it.frames)):
+                    by_frames.setdefault(it.frames, []).append((it.motion, their_motion))
+        speeds = [
+            SpeedDifference(
+                frames=frames,
+                speed=name,
+                difference=paired_mean_difference([(getattr(a, it.field), getattr(b, it.field)) for a, b in pairs]),
+                is_notable=any(axis in motion.notable_axes for pair in pairs for motion in pair),
+            )
+            for frames, pairs in sorted(by_frames.items())
+            for axis, (name, it) in enumerate(SPEEDS.items())
+            if len(pairs) > 1
+        ]
+        passed = ([run.passed for run in runs] for runs in (ours, theirs))
+        return cls(pass_rate=paired_rate_difference(*passed), speeds=speeds)
+
+
 class ArmResult(BaseModel, frozen=True):
     arm: Arm
     against: str | None
     runs: list[RunResult]
+    comparison: Comparison | None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def pass_rate(self) -> Estimate:
+        """Of all runs, so that one that is undecidable or broke counts as not passed."""
+        return rate([run.passed for run in self.runs])
 
     @computed_field  # type: ignore[prop-decorator]
     @property

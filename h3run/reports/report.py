@@ -11,8 +11,9 @@ from urllib.parse import quote
 import numpy as np
 
 from h3run.experiment.design import Design
-from h3run.experiment.results import Results, RunResult, Summary
+from h3run.experiment.results import SPEEDS, Results, RunResult, Summary
 from h3run.record.run_files import record_in
+from h3run.reports.figures import write_figures
 from h3run.reports.pages import slots_for_page, write_page
 from h3run.runner.shot import Shot
 from h3run.schedule.plan import Plan
@@ -29,6 +30,7 @@ class Judged(NamedTuple):
 
 
 def write_report(path: Path, results: Results, design: Design) -> None:
+    """The page, and beside it the folder `figures`."""
     arms = [arm.arm.name for arm in results.arms]
     plans = {arm: design.judged_by(arm, design.scenes[0]).plan for arm in arms}
     scenes = {scene: design.shots[arms[0], scene] for scene in design.scenes}
@@ -38,12 +40,15 @@ def write_report(path: Path, results: Results, design: Design) -> None:
         "report.html",
         title=results.definition.title,
         results=results,
+        speeds=SPEEDS,
         scenes=[{"name": name, "prompt": shot.prompt, "image": _thumbnail(shot)} for name, shot in scenes.items()],
         **_for_cards(path.parent, runs, plans),
     )
+    write_figures(path.parent / "figures", results, plans)
 
 
 def write_verdicts(path: Path, videos: Sequence[Judged]) -> None:
+    names = _distinct_names([it.video for it in videos])
     runs = [
         RunResult(
             seed=0,
@@ -59,12 +64,21 @@ def write_verdicts(path: Path, videos: Sequence[Judged]) -> None:
         "verdicts.html",
         title="Did the videos follow their timelines?",
         videos=[
-            {"name": it.video.name, "run": run, "stretches": [Summary.of([one]) for one in it.evaluation.stretches]}
-            for it, run in zip(videos, runs, strict=True)
+            {"name": name, "run": run, "stretches": [Summary.of([one]) for one in it.evaluation.stretches]}
+            for it, name, run in zip(videos, names, runs, strict=True)
         ],
         criteria=videos[0].evaluation.criteria,
         **_for_cards(path.parent, runs, {str(index): it.plan for index, it in enumerate(videos)}),
     )
+
+
+def _distinct_names(videos: Sequence[Path]) -> list[str]:
+    """With as few of their folders as tell them all apart."""
+    paths = [video.absolute() for video in videos]
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return [Path(*path.parts[-depth:]).as_posix() for path in paths]
 
 
 def _for_cards(folder: Path, runs: Sequence[RunResult], plans: Mapping[str, Plan]) -> dict[str, Any]:
