@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -195,6 +196,20 @@ def test_minis_words_do_not_go_with_another_picture_or_model(cli):
 
 
 @pytest.mark.usefixtures("no_measuring")
+def test_a_reworded_arm_keeps_its_keys(cli, tmp_path):
+    (tmp_path / "q.toml").write_text(TWO_SCENES.replace("steps = 2", 'wording.pan_left = "swings left"'))
+    results = cli("experiment", "q.toml", *ON_MINI, "--seed", 0, "--scene-prompt", "Lights.", "--json").json
+    report, clause = tmp_path / results["report"], "the man stands still, camera swings left slowly"
+    assert [(it["keys"], it["clause"]) for it in rows_of(report.parent)] == [
+        ("J", clause.replace("swings", "pans")),
+        ("J", clause),
+    ]
+    assert results["arms"][1]["stretches"][0]["asked"] == "pans left slowly"
+    slots = json.loads(re.search(r'id="slots".*?>(.*?)</script>', report.read_text(encoding="utf-8"))[1])
+    assert {(it["told"], it["clause"]) for it in slots["two"]} == {("J", clause)}
+
+
+@pytest.mark.usefixtures("no_measuring")
 def test_a_clause_in_the_csv_is_never_a_formula(cli, tmp_path):
     clauses = ["=1+1", "+A1", "-2+3", "@SUM(A1)", 'he says "no", é', "a=b", "a=b"]
     arm = f'[[arms]]\nname = "own"\nactions.clauses = {json.dumps(clauses)}'
@@ -223,6 +238,7 @@ def test_failed_runs_stay_in_the_counts(experiment, tmp_path, monkeypatch, with_
         ('[[arms]]\nname = "../up"\nprofile = "fp8"', "arms[2].name"),
         ('[[arms]]\nname = "x"\nactions = { preset = "back", seed = 3 }', "cannot set 'seed'"),
         ('[[arms]]\nname = "x"\nactions.preset = "back"', "equally long"),
+        ('[[arms]]\nname = "x"\nwording = "second-person"', "unknown wording"),
         ("[criteria]\nleast_trun = 1", "least_turn"),
         ("= oops", "line 13"),
     ],

@@ -15,10 +15,11 @@ from h3run.model.profiles import DEFAULT_PROFILE
 from h3run.resources import PACKAGE, shipped_or_own
 from h3run.routing.patch import DEFAULT_PATCH
 from h3run.schedule.timeline import Actions, Cue, Guidance, Prompt, Seed, Side, Steps
+from h3run.schedule.wording import GivenWording, Wording
 from h3run.verdicts.criteria import Criteria
 
 _ACTION_FIELDS = set(Actions.model_fields)
-_THINGS: tuple[str, ...] = ("actions", "cues", "prompt", "first_frame", "steps", "cfg_scale")
+_THINGS: tuple[str, ...] = ("actions", "cues", "wording", "prompt", "first_frame", "steps", "cfg_scale")
 _THINGS += ("model", "checkpoint", "loras", "patch", "profile")
 _SHARED_FIELDS = ("steps", "cfg_scale", "width", "height")
 _OTHER_NAMES = {"image": "first_frame", "guidance": "cfg_scale", "cfg": "cfg_scale", "lora": "loras", "seed": "seeds"}
@@ -48,6 +49,7 @@ class Arm(Document):
     prompt_suffix: str = ""
     """Actions said in the prompt instead. Goes with `actions`."""
     cues: tuple[Cue, ...] | None = None
+    wording: GivenWording | None = None
     prompt: Prompt | None = None
     first_frame: _Image | None = None
     steps: Steps | None = None
@@ -135,6 +137,7 @@ class Setting:
     prompt_at: Sequence[str] | None = None
     event_at: Sequence[str] | None = None
     cues: tuple[Cue, ...] | None = None
+    wording: Wording | None = None
     first_frame: Path | None = None
     num_frames: int | None = None
     steps: int | None = None
@@ -152,7 +155,7 @@ class Setting:
     @property
     def timeline_fields(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("first_frame", "num_frames", "cues", *_SHARED_FIELDS)}
-        fields |= {"prompt_at": self.prompt_at, "event_at": self.event_at}
+        fields |= {"prompt_at": self.prompt_at, "event_at": self.event_at, "wording": self.wording}
         return fields | {"prompt": f"{self.prompt} {self.prompt_suffix}" if self.prompt_suffix else self.prompt}
 
 

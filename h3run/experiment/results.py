@@ -9,7 +9,7 @@ from pydantic import BaseModel, computed_field
 from h3run.experiment.compare import Difference
 from h3run.experiment.definition import Arm, Definition
 from h3run.experiment.intervals import Estimate, paired_mean_difference, paired_rate_difference, rate
-from h3run.schedule.keys import MOTIONS, PANS, TILTS, keys_by_clause
+from h3run.schedule.keys import MOTIONS, PANS, TILTS, parse_keys
 from h3run.verdicts.evaluate import Evaluation
 from h3run.verdicts.findings import Verdict
 from h3run.verdicts.judge import Motion, Stretch
@@ -68,12 +68,13 @@ class Summary(BaseModel, frozen=True):
         first, motions = stretches[0], [stretch.motion for stretch in stretches if stretch.motion]
         flow = float(np.mean([stretch.horizontal_flow for stretch in stretches]))
         did = _motions_in_words(motions) if motions else [("cannot be followed", "")]
-        return cls(frames=first.frames, asked=_asked_in_words(first.clause), did=did, horizontal_flow=round(flow, 2))
+        return cls(frames=first.frames, asked=_asked_in_words(first), did=did, horizontal_flow=round(flow, 2))
 
 
-def _asked_in_words(clause: str) -> str:
-    if (keys := keys_by_clause().get(clause)) is None:
-        return clause
+def _asked_in_words(stretch: Stretch) -> str:
+    if stretch.keys is None:
+        return stretch.clause
+    keys = parse_keys(stretch.keys)
     pans = {key: f"{words} {'sharply' if 'F' in keys else 'slowly'}" for key, words in PANS.items()}
     return ", ".join(words for key, words in (pans | TILTS | MOTIONS).items() if key in keys) or "holds steady"
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from h3run.experiment.results import SPEEDS, ArmResult, Results, RunResult
 from h3run.files import whole_file
 from h3run.schedule.grid import FPS
-from h3run.schedule.keys import format_keys, keys_by_clause
 from h3run.verdicts.judge import Stretch
 
 _COLUMNS = (
@@ -51,7 +50,7 @@ def _cells(stretch: Stretch) -> _Row:
         "end_frame": end,
         "start_s": round(start / FPS, 4),
         "end_s": round(end / FPS, 4),
-        "keys": format_keys(keys_by_clause().get(stretch.clause, frozenset())),
+        "keys": stretch.keys,
         "clause": stretch.clause,
         "verdict": stretch.verdict,
         **{name: getattr(motion, speed.field) for name, speed in SPEEDS.items() if motion},

@@ -6,7 +6,6 @@ from typing import Any
 import jinja2
 
 from h3run.files import write_whole
-from h3run.schedule.keys import keys_by_clause
 from h3run.schedule.plan import Plan
 
 
@@ -27,7 +26,7 @@ def slots_for_page(plan: Plan) -> list[dict[str, object]]:
             "start": slot.frames[0],
             "end": min(slot.frames[1], plan.num_frames),
             "clause": slot.clause,
-            "told": "".join(sorted(keys_by_clause().get(slot.clause, ()))),
+            "told": "".join(sorted(slot.told_keys or ())),
             "asked": slot.pooled or "",
         }
         for slot in plan.shown_slots()
