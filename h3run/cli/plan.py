@@ -11,7 +11,7 @@ from h3run.cli.output import say, show, show_json, table
 from h3run.documents import errors_in
 from h3run.errors import InputError
 from h3run.loader.card import read_card
-from h3run.routing.patch import DEFAULT_PATCH, Patch, RowGroup, load_patch
+from h3run.routing.patch import ALL, DEFAULT_PATCH, Patch, Reach, RowGroup, load_patch
 from h3run.schedule import explain, grid, planner
 from h3run.schedule.plan import Plan
 from h3run.schedule.reading import load_timeline
@@ -138,6 +138,7 @@ def _routes(planned: Plan, patch: Patch, chosen: str) -> list[dict[str, object]]
     if max(slots) >= planned.slots_in_pass:
         raise InputError(f"--route-slots: a pass has slots 0 to {planned.slots_in_pass - 1}, so no slot {max(slots)}")
     if not planned.clauses:
+        patch.rules.reads.check_without_clauses()
         return []
     groups = [
         RowGroup("static"),
@@ -162,12 +163,26 @@ def _route_table(routes: list[dict[str, object]], patch: str) -> list[str]:
         return ["With no clauses there is no mask: every row reads every row."]
     words: dict[object, object] = {"None": "-", "True": "yes", "False": "no"}
     rows = [[words.get(str(value), value) for value in route.values()] for route in routes]
+    reads = load_patch(patch).rules.reads
+    reaches = [(kind, *(_in_words(it) for _, it in row)) for kind, row in reads]
     return [
         f"Routes of {patch}. The reader (a query) may attend to the key, so information flows from key to reader.",
         "Static rows are the prompt, the first frame and the audio.",
         "",
+        *table([("reader in slot k", "static", "clause", "video"), *reaches]),
+        "",
         *table([("reader", "slot", "key", "slot", "allowed"), *rows]),
         "",
         "These are direct reads within one block. Where video slots read each other, a clause still reaches",
-        "every other slot indirectly, through its own.",
+        "other slots indirectly, through those that read it.",
     ]
+
+
+def _in_words(reach: Reach) -> str:
+    if reach is None or reach == ALL:
+        return "none" if reach is None else "all"
+    first, last = (
+        open_end if offset is None else f"k{offset:+}" if offset else "k"
+        for offset, open_end in ((reach.first, "0"), (reach.last, "the last"))
+    )
+    return f"slot {first}" if first == last else f"slots {first} to {last}"

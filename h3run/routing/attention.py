@@ -14,12 +14,14 @@ from h3run.routing.exchange import to_own_heads, to_own_rows
 from h3run.routing.kernels import FP8_FORM_OF, KERNELS, MASKED, heads_to_fp8, plain_attention, small_kernel
 from h3run.routing.layout import Layout
 from h3run.routing.merge import MERGES, PLAIN, Reads
-from h3run.routing.patch import Reaches, RouteTable
+from h3run.routing.patch import RouteTable
 
-TUNED_TABLE = RouteTable(
-    static=Reaches(static="all", clause="none", video="all"),
-    clause=Reaches(static="all", clause="own", video="own"),
-    video=Reaches(static="all", clause="own", video="all"),
+TUNED_TABLE = RouteTable.model_validate(
+    {
+        "static": {"static": "all", "clause": "none", "video": "all"},
+        "clause": {"static": "all", "clause": "own", "video": "own"},
+        "video": {"static": "all", "clause": "own", "video": "all"},
+    }
 )
 _MASK_ELEMENTS = 2**26  # the plain path builds no more of the mask than this at a time
 

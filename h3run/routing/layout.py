@@ -122,7 +122,9 @@ class Layout:
         return tags
 
     def check_clauses(self, rules: Rules) -> None:
-        if self.clause_rows and rules.clause_time == "slot" and self._first_clause_time < self.head_rows:
+        if not self.clause_rows:
+            rules.reads.check_without_clauses()
+        elif rules.clause_time == "slot" and self._first_clause_time < self.head_rows:
             raise InputError(
                 f"the clauses are too short: {self.slots} slots need {math.ceil(self._slot_times[-1] + 1)} tokens in "
                 f"all, so that their times come after the prompt's, and these have {sum(self.clause_rows)}"
