@@ -130,8 +130,9 @@ _TORCHS_NAMES = r"(.+/)[^/]*([a-zA-Z2-7]{51}|[0-9a-f]{64}).*"  # Inductor and Tr
 PASSES = Cache("passes", "finished passes", 0.6, r"[0-9a-f]{32}\.safetensors", _SEAL, is_private=True)
 TENSORS = Cache("tensors", "clause embeddings and modulation tables", 0.29, r"[^/]+/[0-9a-f]{64}\.safetensors", _SEAL)
 COMPILED = Cache("compiled", "compiled blocks", 0.1, _TORCHS_NAMES, is_private=True)
-DIGESTS = Cache("digests", "weight files' hashes", 0.01, r"[0-9a-f]{64}", b" h3run")
-CACHES = (PASSES, TENSORS, COMPILED, DIGESTS)
+DIGESTS = Cache("digests", "weight files' hashes", 0.005, r"[0-9a-f]{64}", b" h3run")
+VERDICTS = Cache("verdicts", "indexed videos' verdicts", 0.005, r"[0-9a-f]{2}/[0-9a-f]{64}", b" h3run")
+CACHES = (PASSES, TENSORS, COMPILED, DIGESTS, VERDICTS)
 
 
 def limit_bytes() -> int:

@@ -9,7 +9,7 @@ import pytest
 from support import CASES, ON_TINY, TINY, names_in, segments, small, write_json
 
 import h3run
-from h3run.caches import CACHES, COMPILED, DIGESTS, PASSES, TENSORS, Cache
+from h3run.caches import CACHES, COMPILED, DIGESTS, PASSES, TENSORS, VERDICTS, Cache
 from h3run.loader import digests
 from h3run.record.run_files import RunFiles
 
@@ -130,6 +130,7 @@ def test_only_what_h3run_stored_is_ever_removed(cli, tmp_path, monkeypatch, cach
         path.write_text("b" * 64)
         os.utime(path, (0, 0))
     assert cli("generate", write_json(tmp_path / "t.json", small()), *ON_TINY).code == 0
+    VERDICTS.add(f"aa/{'a' * 64}", 6, lambda path: path.write_bytes(VERDICTS.mark))
     assert all(cache["files"] for cache in cli("cache", "--json").json["caches"])
 
     if how == "cleared":

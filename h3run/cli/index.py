@@ -19,15 +19,23 @@ def index(
         list[Path] | None,
         typer.Option("--manifest", help="Leave out the old videos of its edited lines; may be repeated."),
     ] = None,
+    judge: Annotated[bool, typer.Option("--judge", help="Add each video's verdict, as evaluate gives it.")] = False,
+    only: Annotated[
+        str | None, typer.Option(help="Judge, and index only these: pass, fail or undecidable.", metavar="VERDICT")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another tool's metadata.jsonl.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write metadata.jsonl, with the keys of every frame, so that the folder opens as a dataset."""
+    from h3run.outputs.index import in_words
     from h3run.outputs.index import index as write_index
 
     with showing_progress() as progress:
-        written = write_index(folder, overwrite, progress, manifests or ())
-    say(*(f"left out: {reason}" for reason in written.left_out), f"videos indexed: {written.videos:,}")
+        written = write_index(folder, overwrite, progress, manifests or (), judge=judge, only=only)
+    say(*(f"left out: {reason}" for reason in written.left_out))
+    if written.verdicts:
+        say(f"verdicts: {in_words(written.verdicts)} ({written.newly_judged:,} newly judged)")
+    say(f"videos indexed: {written.videos:,}")
     if written.unchecked:
         say(
             f"from lines with no id: {written.unchecked:,}. If you edited such a line, its old video is in the index "
