@@ -199,5 +199,7 @@ def test_the_manuals_dataloader_gives_each_frame_with_its_keys(runner, tmp_path,
     assert capsys.readouterr().out.count("torch.Size([4, 16, 32, 64, 3]) torch.Size([4, 16, 9])") == 2
     frames, actions = map(np.concatenate, zip(*names["Windows"]("clips"), strict=True))
     assert np.array_equal(frames, list(read_frames(run.video))[:144])
+    single = names["Windows"]("clips", length=1)  # FFmpeg drops some frames that are sought directly
+    assert np.array_equal([single[start][0][0] for start in range(48)], frames[:48])
     keys = ["".join(np.array(list("WASDIJKLF"))[down]) for down in actions]
     assert keys == ["W"] * 120 + ["AJF"] * 12 + [""] * 12
