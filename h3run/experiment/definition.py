@@ -12,16 +12,18 @@ from h3run.errors import InputError
 from h3run.loader.lora_choices import LoraChoice, parse_loras
 from h3run.loader.model_files import COMPACT, MINI
 from h3run.model.profiles import DEFAULT_PROFILE
-from h3run.resources import shipped_or_own
+from h3run.resources import PACKAGE, shipped_or_own
 from h3run.routing.patch import DEFAULT_PATCH
 from h3run.schedule.timeline import Actions, Cue, Guidance, Prompt, Seed, Side, Steps
+from h3run.schedule.wording import GivenWording, Wording
 from h3run.verdicts.criteria import Criteria
 
 _ACTION_FIELDS = set(Actions.model_fields)
-_THINGS: tuple[str, ...] = ("actions", "cues", "prompt", "first_frame", "steps", "cfg_scale")
+_THINGS: tuple[str, ...] = ("actions", "cues", "wording", "prompt", "first_frame", "steps", "cfg_scale")
 _THINGS += ("model", "checkpoint", "loras", "patch", "profile")
 _SHARED_FIELDS = ("steps", "cfg_scale", "width", "height")
 _OTHER_NAMES = {"image": "first_frame", "guidance": "cfg_scale", "cfg": "cfg_scale", "lora": "loras", "seed": "seeds"}
+_MINI_PICTURE, _MINI_PROMPT = PACKAGE / "server/studio/lights.png", "Coloured lights at night."
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=60)]
 _Image = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 
@@ -47,6 +49,7 @@ class Arm(Document):
     prompt_suffix: str = ""
     """Actions said in the prompt instead. Goes with `actions`."""
     cues: tuple[Cue, ...] | None = None
+    wording: GivenWording | None = None
     prompt: Prompt | None = None
     first_frame: _Image | None = None
     steps: Steps | None = None
@@ -134,6 +137,7 @@ class Setting:
     prompt_at: Sequence[str] | None = None
     event_at: Sequence[str] | None = None
     cues: tuple[Cue, ...] | None = None
+    wording: Wording | None = None
     first_frame: Path | None = None
     num_frames: int | None = None
     steps: int | None = None
@@ -151,7 +155,7 @@ class Setting:
     @property
     def timeline_fields(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("first_frame", "num_frames", "cues", *_SHARED_FIELDS)}
-        fields |= {"prompt_at": self.prompt_at, "event_at": self.event_at}
+        fields |= {"prompt_at": self.prompt_at, "event_at": self.event_at, "wording": self.wording}
         return fields | {"prompt": f"{self.prompt} {self.prompt_suffix}" if self.prompt_suffix else self.prompt}
 
 
@@ -175,6 +179,9 @@ def settings(definition: Definition, scene: Scene, flags: Setting, folder: Path)
     written["prompt"] = scene.prompt or definition.prompt
     written["first_frame"] = image(scene.first_frame or definition.first_frame)
     base = replace(flags, **{name: value for name, value in written.items() if getattr(flags, name) is None})
+    first = definition.arms[0]
+    if (first.model or base.model) == MINI and not (first.first_frame or base.first_frame):
+        base = replace(base, first_frame=_MINI_PICTURE, prompt=base.prompt or _MINI_PROMPT)
 
     resolved: dict[str, Setting] = {}
     for arm in definition.arms:
