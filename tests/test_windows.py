@@ -162,7 +162,7 @@ def test_a_patch_is_not_dropped_for_a_timeline_with_no_clauses(cli, tmp_path):
     (tmp_path / "own.toml").write_text(patch_with({"video.video": "{ to = 0 }"}).text)
     for command in (["plan", "t.json", "--routes"], ["generate", "t.json", *ON_TINY]):
         refused = cli(*command, "--patch", "own.toml")
-        assert refused.code != 0 and "would not apply" in refused.err
+        assert refused.code == 2 and "would not apply" in refused.err
         assert cli(*command, "--patch", "neighbours").code == 0
     assert json.loads(next(tmp_path.glob("*.run.json")).read_text())["mask_sha256"] is None
 

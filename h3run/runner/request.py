@@ -58,7 +58,7 @@ def request_of(model: Model, shot: Shot, index: int = 0, image: Image.Image | No
         texts.append((_NEGATIVE_PROMPT, ((timeline.wording or TRAINED).clause(NO_KEYS),) * len(clauses)))
     last_frame = shot.images.get("last_frame") if index == shot.plan.passes - 1 else None
     branches = [model.tokenizer.branch(text, image, own_clauses, frames, last_frame) for text, own_clauses in texts]
-    for branch in branches:
+    for branch in () if shot.recorded else branches:  # what an earlier release made can be made again
         branch.layout.check_clauses(model.rules)
     sigmas = sigmas_of(model.description.configs, timeline.steps)
     return PassRequest(prompt, image, last_frame, clauses, frames, planned.seed, sigmas, timeline.cfg_scale, branches)

@@ -112,8 +112,8 @@ class Shot:
 
     @property
     def has_written_clauses(self) -> bool:
-        """Or written phrases. Either may be too short, and is its user's own text."""
-        return bool(self.timeline.wording) or any(section.actions.clauses for section in self.sections)
+        """Or written phrases. Either may be refused by the patch, and is its user's own text."""
+        return bool(self.timeline.wording) or any(section.actions.clauses is not None for section in self.sections)
 
     @property
     def size(self) -> Size:
