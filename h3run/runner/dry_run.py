@@ -10,13 +10,9 @@ from h3run.caches import PASSES
 from h3run.errors import H3RunError
 from h3run.files import json_sha256
 from h3run.outputs.destination import Run, Saving
-from h3run.outputs.workspace import Workspace
-from h3run.progress import Progress, silent
-from h3run.record.run_files import RunFiles
-from h3run.runner.chain import Chain
+from h3run.progress import Progress
 from h3run.runner.runner import Runner
 from h3run.runner.shot import Shot
-from h3run.runner.store import PassStore
 from h3run.runner.timelines import refuse_mistakes
 from h3run.schedule.first_frame import pixels_sha256
 
@@ -62,17 +58,11 @@ def needs_of(
     return Needs(passes, disk_bytes)
 
 
-class _ReadOnlyStore(PassStore):
-    def _keep(self, name: str, content: bytes) -> bytes:
-        return content
-
-
 def _missing(runner: Runner, shot: Shot, video: Path, saving: Saving, inputs: Collection[Path]) -> set[str] | None:
-    """The passes that are neither cached nor left by an interrupted run. None, if the video is finished."""
+    """None, if the video is finished."""
     if isinstance(runner.destination(shot, video, saving, inputs), Run):
         return None
-    store = _ReadOnlyStore(Workspace(RunFiles(video)).passes, runner.build, saving.reuse)
-    return set(Chain(runner.model, store, silent).missing(shot))
+    return runner.unmade_passes(shot, video, saving)
 
 
 def _pass_names(shot: Shot) -> Iterator[str]:

@@ -30,7 +30,7 @@ from h3run.outputs.workspace import Workspace
 from h3run.progress import Progress, cancellable, log, silent
 from h3run.record.differences import model_identity
 from h3run.record.record import Record, Request
-from h3run.record.run_files import AnyVideo, as_file
+from h3run.record.run_files import AnyVideo, RunFiles, as_file
 from h3run.routing.patch import DEFAULT_PATCH, Patch, load_patch
 from h3run.runner.chain import Chain
 from h3run.runner.distributed import distributed
@@ -41,7 +41,7 @@ from h3run.runner.one_pass import OnFrames, load_for
 from h3run.runner.recording import build_of, record_of, with_passes
 from h3run.runner.request import PassRequest, request_of
 from h3run.runner.shot import Shot, new_shot, warned
-from h3run.runner.store import PassStore, StoredPass
+from h3run.runner.store import PassStore, ReadOnlyStore, StoredPass
 from h3run.runner.take import take
 from h3run.runner.video import Video, parts_of, rendered
 from h3run.schedule.first_frame import pixels_sha256
@@ -280,8 +280,12 @@ class Runner:
         """Those that a run would have to make, each under a name that is the same in any run. It loads nothing."""
         if shot.destination(self.asked(shot), path, saving).check():
             return set()
-        chain = self.chain(None, saving.reuse, silent, None)
-        return {json_sha256([name, self.build.bearing_on_bits()]) for name in chain.missing(shot)}
+        return {json_sha256([name, self.build.bearing_on_bits()]) for name in self.unmade_passes(shot, path, saving)}
+
+    def unmade_passes(self, shot: Shot, path: Path, saving: Saving) -> set[str]:
+        """Of a video that is not finished: those that are neither cached nor left by an interrupted run."""
+        store = ReadOnlyStore(Workspace(RunFiles(path)).passes, self.build, saving.reuse)
+        return set(Chain(self.model, store, silent).missing(shot))
 
     def chain(self, folder: Path | None, reuse: bool, progress: Progress | None, cancel: Event | None) -> Chain:
         """It keeps its passes in `folder`, or else in memory."""

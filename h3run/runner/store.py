@@ -80,6 +80,13 @@ class PassStore:
         return f"{json_sha256([request.sha256, self._build, kernels, self._reuse])[:32]}.safetensors"
 
 
+class ReadOnlyStore(PassStore):
+    """It finds passes, and copies none into its folder."""
+
+    def _keep(self, name: str, content: bytes) -> bytes:
+        return content
+
+
 def _unsealed(path: Path) -> tuple[bytes, MadePass] | None:
     with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
         arrays = load(content := path.read_bytes())
