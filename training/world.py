@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from h3run.schedule.keys import KeyState, clean_keys
 
 WIDTH, HEIGHT = 128, 96
 PERIOD = 192  # pixels, at the usual distance
+FARTHEST, NEAREST = -0.5, 0.9  # log zoom. Farther, the latents cannot hold the lights; nearer, too few are in view
 Floats = NDArray[np.float32]
 
 _SLOW_PAN, _SHARP_PAN, _TILT, _STRAFE = 0.6, 1.4, 0.8, 0.45  # pixels a frame
@@ -64,8 +66,16 @@ def speed(keys: KeyState) -> Floats:
 def camera_path(start: Floats, slots: Sequence[KeyState]) -> Floats:
     """[frames, 3]"""
     widths = np.diff([grid.slot_start(slot) for slot in range(len(slots) + 1)])
-    speeds = np.repeat([speed(keys) for keys in slots], widths, axis=0)
-    return start + speeds.cumsum(0) - speeds[0]
+    return travel(start, np.repeat([speed(keys) for keys in slots], widths, axis=0))
+
+
+def travel(start: Floats, speeds: Floats) -> Floats:
+    """The camera at each frame, from each frame's speed. Walking stops at the room's ends."""
+    path = start + speeds.cumsum(0) - speeds[0]
+    path[:, 2] = list(
+        accumulate(speeds[1:, 2], lambda zoom, step: min(max(zoom + step, FARTHEST), NEAREST), initial=start[2])
+    )
+    return path
 
 
 def random_start(random: np.random.Generator) -> Floats:
@@ -78,14 +88,35 @@ def random_slots(random: np.random.Generator, slots: int) -> list[KeyState]:
     switches = [slot for slot in range(2, slots) if not is_held_out(slot)]
     count = min(random.choice([0, 1, 1, 2, 2, 3, 4]), slots // 6)
     starts = sorted(random.choice(switches, count, replace=False))
-    states = [_random_keys(random) for _ in range(count + 1)]
+    axes = {("W", "S"): 0.36, ("A", "D"): 0.2, ("J", "L", "JF", "LF"): 0.48, ("I", "K"): 0.34}
+    states = [_random_keys(random, axes) for _ in range(count + 1)]
     return [states[np.searchsorted(starts, slot, side="right")] for slot in range(slots)]
+
+
+def start_anywhere(random: np.random.Generator, spread: float = 1.0) -> Floats:
+    """Where a later pass of a long shot may start. Players walk forward more than back."""
+    zoom = np.clip(spread * random.normal(0.22, 0.38), FARTHEST, NEAREST) if random.random() < 0.8 else 0
+    return np.array([*random.uniform(0, PERIOD, 2), zoom], np.float32)
+
+
+def random_play(random: np.random.Generator, slots: int) -> list[KeyState]:
+    """Two hands, each changing its keys in its own time, though never at a held-out slot."""
+
+    def hand(axes: dict[tuple[str, ...], float]) -> list[KeyState]:
+        changes, states = random.choice([0.02, 0.1, 0.2]), [_random_keys(random, axes)]
+        for slot in range(1, slots):
+            is_changing = slot > 1 and not is_held_out(slot) and random.random() < changes
+            states.append(_random_keys(random, axes) if is_changing else states[-1])
+        return states
+
+    walking = hand({("W", "W", "S"): 0.55, ("A", "D"): 0.25})
+    looking = hand({("J", "L", "JF", "LF"): 0.48, ("I", "K"): 0.26})
+    return [left | right for left, right in zip(walking, looking, strict=True)]
 
 
 def is_held_out(switch_slot: int) -> bool:
     return switch_slot % 4 == 3
 
 
-def _random_keys(random: np.random.Generator) -> KeyState:
-    choices = {("W", "S"): 0.36, ("A", "D"): 0.2, ("J", "L", "JF", "LF"): 0.48, ("I", "K"): 0.34}
-    return frozenset("".join(random.choice(keys) for keys, chance in choices.items() if random.random() < chance))
+def _random_keys(random: np.random.Generator, axes: dict[tuple[str, ...], float]) -> KeyState:
+    return frozenset("".join(random.choice(keys) for keys, chance in axes.items() if random.random() < chance))
