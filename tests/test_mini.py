@@ -6,12 +6,21 @@ import os
 import sys
 import zipfile
 
+import numpy as np
+import pytest
+import torch
+from diffusers import AutoencoderKLMiniMaxH3
 from support import EXAMPLES, ON_MINI, ROOT, command, run_process
 
 import h3run
+from benchmarks.mini import LONG_PROMPT, path_score, seam_ratio
 from h3run.model import compiling
 from h3run.record import provenance
 from h3run.resources import cache_folder
+from h3run.schedule.keys import parse_keys
+from training import world
+from training.examples import picture
+from training.registration import score_path
 
 
 def test_the_quick_start_follows_its_timeline_and_says_what_it_is(cli, tmp_path):
@@ -39,6 +48,58 @@ def test_without_its_lora_mini_ignores_the_timeline(tmp_path):
     assert (result.verdict, result.blame) == ("fail", "mechanism")
 
 
+@pytest.fixture(scope="module")
+def runner():
+    return h3run.Runner("mini", "cpu")
+
+
+def test_mini_keeps_to_the_true_path_and_shows_no_seams(runner):
+    video = runner.render(EXAMPLES / "quickstart.json")
+    assert path_score(video).follows
+    assert seam_ratio(video.frames, 32) < 1.3 and seam_ratio(video.frames, 16) < 1.3
+
+
+def test_a_long_prompt_does_not_move_the_camera(runner):
+    score = path_score(runner.render(EXAMPLES / "preset.json", preset="still", prompt=LONG_PROMPT))
+    assert score.follows and score.drift < 3
+
+
+def test_mini_walks_back_from_the_nearest_view(runner):
+    nearest = picture(np.array([50, 80, world.NEAREST], np.float32))
+    score = path_score(runner.render(EXAMPLES / "preset.json", preset="back", first_frame=nearest))
+    assert score.picture_error < 15 and score.zoom_drift < 0.2  # of the 0.49 that it walks
+
+
+def test_the_decoder_fits_the_fp16_that_a_gpu_runs_it_in():
+    decoder = AutoencoderKLMiniMaxH3.from_pretrained(ROOT / "h3run/mini/vae").decoder.requires_grad_(False)
+    for size in ((6, 8), (2, 2)):
+        latents = torch.randn(1, 24, 7, *size, generator=torch.Generator().manual_seed(0))
+        with torch.autocast("cpu", torch.float16):
+            halved = decoder(latents)
+        assert (halved - decoder(latents)).square().mean().sqrt() < 0.01
+
+
+def test_the_path_score_tells_a_true_video_from_a_wrong_one():
+    def rendered(keys):
+        speeds = np.stack([world.speed(parse_keys(it)) for it in keys])
+        return np.stack([picture(camera) for camera in world.travel(np.array([170, 20, 0.3], np.float32), speeds)])
+
+    asked = ["W+J+F"] * 20 + ["A"] * 12 + [""] * 12
+    true = score_path(rendered(asked), asked)
+    assert true.worst_miss < 0.05 and true.drift < 0.1 and true.picture_error < 1
+    for done in (["J+F"] * 20 + asked[20:], ["W+J"] * 20 + asked[20:], asked[:20] + ["D"] * 12 + asked[32:]):
+        assert not score_path(rendered(done), asked).follows
+    assert not score_path(np.full((44, 96, 128, 3), 128, np.uint8), [""] * 44).follows
+    with pytest.raises(ValueError, match="known keys for each"):
+        score_path(rendered(asked), asked[1:])
+
+
+def test_the_seam_ratio_sees_a_step_between_patches():
+    slope = np.broadcast_to(np.arange(128, dtype=np.uint8)[:, None], (1, 96, 128, 3))
+    assert seam_ratio(slope) == 1
+    assert seam_ratio(slope + slope // 32 * 2) == 3
+
+
 def test_the_wheel_is_whole_away_from_the_checkout(tmp_path):
     assert run_process([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT).code == 0
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -50,7 +111,7 @@ def test_the_wheel_is_whole_away_from_the_checkout(tmp_path):
         "h3run/reports/templates/report.html",
         "h3run/configs/experiments/presets.toml",
     } <= set(sizes)
-    assert sum(size for name, size in sizes.items() if name.startswith("h3run/mini/")) < 10**7
+    assert sum(size for name, size in sizes.items() if name.startswith("h3run/mini/")) < 8 * 10**6
 
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path / "site") in run_process([sys.executable, "-c", "import h3run; print(h3run)"], **installed).out
