@@ -8,6 +8,7 @@ import json
 import statistics
 import tempfile
 from collections import Counter
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from PIL import Image
 
 import h3run
 from h3run.schedule import grid
+from h3run.schedule.keys import KEYS
 from h3run.verdicts.evaluate import Evaluation
 from training import world
 from training.examples import picture
@@ -45,7 +47,7 @@ def start_view(trial: int) -> Image.Image:
 
 def path_score(video: h3run.Video) -> PathScore:
     """Against the world's true camera path for the keys that the model was told, with no use of the judge."""
-    return score_path(video.frames, video.record.whole_plan().frame_keys())
+    return score_path(video.frames, ["+".join(compress(KEYS, down)) for down in video.actions])
 
 
 def seam_ratio(frames: NDArray[np.uint8], patch: int = grid.ROW_PIXELS) -> float:

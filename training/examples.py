@@ -98,7 +98,7 @@ class Examples:
         slots = world.random_slots(self._random, grid.slot_count(frames))
         start, steps = world.random_start(self._random), max(1, round(audio_share * audio_steps(frames)))
         layout, head = self._heads[self._random.integers(_HEADS)]
-        return self._example(start, slots, True, head, SampledLayout(**asdict(layout) | {"audio_steps": steps}))
+        return self._example(start, slots, True, head, replace(SampledLayout(**asdict(layout)), audio_steps=steps))
 
     def draw_play(self, frames: int, spread: float = 1.0, is_sampled: bool = True, obeyed: bool = True) -> Example:
         """Two-handed play from any distance. Sampled, a long prompt and all the audio cost only a few rows.
