@@ -5,16 +5,19 @@ from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from h3run.caches import PASSES
 from h3run.errors import H3RunError
 from h3run.files import json_sha256
 from h3run.outputs.destination import Run, Saving
 from h3run.progress import Progress
-from h3run.runner.runner import Runner
 from h3run.runner.shot import Shot
 from h3run.runner.timelines import refuse_mistakes
 from h3run.schedule.first_frame import pixels_sha256
+
+if TYPE_CHECKING:
+    from h3run.runner.runner import Runner
 
 _SOUND_BYTES_PER_FRAME = 16_000  # in a stored pass and again in the video. It is most of a very small video
 
@@ -27,7 +30,7 @@ class Needs:
 
 def needs_of(
     runs: Sequence[tuple[Shot, int | None, Path]],
-    runner: Runner | None,
+    runner: "Runner | None",
     saving: Saving,
     inputs: Collection[Path],
     before_each: Callable[[Shot], None],
@@ -58,7 +61,7 @@ def needs_of(
     return Needs(passes, disk_bytes)
 
 
-def _missing(runner: Runner, shot: Shot, video: Path, saving: Saving, inputs: Collection[Path]) -> set[str] | None:
+def _missing(runner: "Runner", shot: Shot, video: Path, saving: Saving, inputs: Collection[Path]) -> set[str] | None:
     """None, if the video is finished."""
     if isinstance(runner.destination(shot, video, saving, inputs), Run):
         return None
