@@ -49,7 +49,7 @@ def test_cache_keys_cover_the_code_of_a_pass_and_no_other(monkeypatch):
     assert changes("cli/options.py") == (True, False)
     # What a pass imports either decides its bits, or is listed here as unable to.
     plumbing = {"errors", "files", "progress", "caches", "documents", "resources", "parallel/processes"}
-    in_the_request = {"record/record", "runner/shot", "schedule/first_frame", "runner/preview", "runner/stopwatch"}
+    in_the_request = {"record/record", "runner/shot", "schedule/images", "runner/preview", "runner/stopwatch"}
     for name in [name for name in hashes if name.startswith(("model/", "routing/", "runner/")) and changes(name)[1]]:
         for module in re.findall(r"from h3run\.([\w.]+) import", (PACKAGE / name).read_text()):
             if (path := module.replace(".", "/")) not in plumbing | in_the_request and f"{path}.py" in hashes:

@@ -10,7 +10,7 @@ from support import EXAMPLES, segments, write_json
 
 import h3run
 from h3run import InputError, limits
-from h3run.schedule.first_frame import first_frame_notes, load_first_frame
+from h3run.schedule.images import load_image, notes_on_image
 
 CLEAN = {"prompt": "A café, 雨天.", "seed": 2, **segments((0, 2, "W"), (2, 9, "S+J"), unit="slots")}
 
@@ -104,13 +104,13 @@ def test_every_kind_of_png_gives_the_same_pixels(tmp_path, mode):
         Image.fromarray(GREYS.astype(np.uint16) * 257) if mode == "16 bits" else Image.fromarray(GREYS).convert(mode)
     )
     image.save(tmp_path / "a.png")
-    assert np.array_equal(load_first_frame(tmp_path / "a.png", (64, 32)), np.stack([GREYS] * 3, -1))
+    assert np.array_equal(load_image(tmp_path / "a.png", (64, 32)), np.stack([GREYS] * 3, -1))
 
 
 def test_transparency_shows_as_white_not_as_black_patches(tmp_path):
     Image.new("RGBA", (64, 32), (0, 0, 0, 0)).save(tmp_path / "a.png")
-    assert np.array(load_first_frame(tmp_path / "a.png", (64, 32))).min() == 255
-    assert "white" in first_frame_notes(tmp_path / "a.png", (64, 32))[0]
+    assert np.array(load_image(tmp_path / "a.png", (64, 32))).min() == 255
+    assert "white" in notes_on_image(tmp_path / "a.png", (64, 32))[0]
 
 
 def test_a_phone_photo_is_turned_upright_and_loses_its_exif(tmp_path):
@@ -118,20 +118,20 @@ def test_a_phone_photo_is_turned_upright_and_loses_its_exif(tmp_path):
     exif = Image.Exif()
     exif[0x0112], exif[0x010F] = 6, "a phone"
     upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.jpg", exif=exif, quality=98)
-    loaded = load_first_frame(tmp_path / "a.jpg", (64, 32))
+    loaded = load_image(tmp_path / "a.jpg", (64, 32))
     assert np.abs(np.array(loaded, int) - np.array(upright)[48:80]).max() <= 2
     assert not loaded.getexif()
-    assert "64×128" in first_frame_notes(tmp_path / "a.jpg", (64, 32))[0]
+    assert "64×128" in notes_on_image(tmp_path / "a.jpg", (64, 32))[0]
 
 
 def test_a_portrait_is_cropped_not_stretched_and_the_note_says_how_much(tmp_path):
     portrait = Image.new("RGB", (480, 832), "white")
     portrait.paste("red", (190, 366, 290, 466))
     portrait.save(tmp_path / "a.png")
-    pixels = np.array(load_first_frame(tmp_path / "a.png", (832, 480)))
+    pixels = np.array(load_image(tmp_path / "a.png", (832, 480)))
     rows, columns = np.nonzero(pixels[..., 1] < 128)
     assert abs(np.ptp(rows) - np.ptp(columns)) <= 1 and pixels[..., 0].min() > 200
-    assert "removes 67% of it, at the top and bottom" in first_frame_notes(tmp_path / "a.png", (832, 480))[0]
+    assert "removes 67% of it, at the top and bottom" in notes_on_image(tmp_path / "a.png", (832, 480))[0]
 
 
 def test_a_bad_image_is_refused_by_name(tmp_path):
@@ -142,7 +142,7 @@ def test_a_bad_image_is_refused_by_name(tmp_path):
     reasons = {"none": "none.png does not exist", "text": "not an image", "cut": "cannot be read", "huge": "limit"}
     for name, words in (reasons | {"strip": "too narrow"}).items():
         with pytest.raises(InputError, match=words):
-            load_first_frame(tmp_path / f"{name}.png", (832, 480))
+            load_image(tmp_path / f"{name}.png", (832, 480))
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_a_display_p3_first_frame_reaches_the_model_as_srgb(tmp_path, mode, suff
     (image.quantize() if mode == "P" else image.convert(mode)).save(
         path := tmp_path / f"a.{suffix}", icc_profile=display_p3()
     )
-    assert load_first_frame(path, (32, 32)).getpixel((0, 0)) == (217, 56, 45)
+    assert load_image(path, (32, 32)).getpixel((0, 0)) == (217, 56, 45)
 
 
 def test_an_srgb_profile_changes_nothing_and_a_damaged_one_is_named(tmp_path):
@@ -191,7 +191,7 @@ def test_an_srgb_profile_changes_nothing_and_a_damaged_one_is_named(tmp_path):
     image.save(
         path := tmp_path / "a.png", icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     )
-    assert load_first_frame(path, (32, 32)).tobytes() == image.tobytes()
+    assert load_image(path, (32, 32)).tobytes() == image.tobytes()
     image.save(path, icc_profile=display_p3()[:100])
     with pytest.raises(h3run.InputError, match="colour profile is damaged"):
-        load_first_frame(path, (32, 32))
+        load_image(path, (32, 32))

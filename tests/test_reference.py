@@ -14,7 +14,7 @@ from h3run.loader.folder import Configs
 from h3run.media.frames import read_frames
 from h3run.model.modulation import timesteps
 from h3run.model.sequence import Branch, video_rows
-from h3run.model.vaes import encode_first_frame
+from h3run.model.vaes import encode_image
 from h3run.progress import silent
 from h3run.runner.noise import initial_noise
 from h3run.runner.one_pass import load_for
@@ -75,7 +75,7 @@ def test_each_stage(name):
 
     noise = initial_noise(request.seed, layout, model.config, torch.device("cpu"))
     texts = model.embedder.embed(tokens, [], silent)
-    images = [encode_first_frame(vaes.video, image) for image in tokens[0].images]
+    images = [encode_image(vaes.video, image) for image in tokens[0].images]
     branch = Branch(model.transformer.module, layout, texts[0], torch.cat(images, dim=2), model.rules)
     velocity = velocity_of(model, [branch], request.sigmas, 1, silent)(noise, 0)
     for part in ("video", "audio"):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from h3run.model.text_encoder import TextEncoder
 from h3run.model.tokens import Tokenizer, clause_input
-from h3run.model.vaes import encode_first_frame
+from h3run.model.vaes import encode_image
 from h3run.progress import silent
 from h3run.routing.layout import AUDIO_TAG, Layout, audio_steps
 from h3run.routing.patch import Rules
@@ -125,7 +125,7 @@ class Examples:
         clauses = [self._clauses[clause_for(keys)] for keys in slots]
         layout = replace(layout, clause_rows=tuple(map(len, clauses)), slots=len(slots))
         with torch.no_grad():
-            first_frame = encode_first_frame(self._vae, picture(path[0]))
+            first_frame = encode_image(self._vae, picture(path[0]))
         video, readout = self._codec.encode(patches(path)), camera_readout(self._codec, path)
         return Example(layout, [head, *clauses], first_frame, video, readout, _hints(path, moves))
 

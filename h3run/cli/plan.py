@@ -99,11 +99,11 @@ def _pass_table(planned: Plan, every_pass: bool) -> list[str]:
 def _image_notes(timeline: Timeline, defaults: Defaults) -> list[str]:
     if not timeline.images:
         return []
-    from h3run.schedule.first_frame import first_frame_notes
+    from h3run.schedule.images import notes_on_image
 
     try:
         size = timeline.size(defaults)
-        return [note for name, image in timeline.images.items() for note in first_frame_notes(image, size, name)]
+        return [note for name, image in timeline.images.items() for note in notes_on_image(image, size, name)]
     except InputError as error:
         return [f"This cannot be generated yet: {error}."]
 

@@ -22,7 +22,7 @@ from h3run.progress import Progress
 from h3run.record.record import before_any_path
 from h3run.runner.batch import Job
 from h3run.runner.runner import Runner
-from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.images import pixels_sha256
 from h3run.verdicts.evaluate import evaluate
 
 REPORT, RESULTS, CSV, DEFINITION = "report.html", "results.json", "results.csv", "experiment.json"

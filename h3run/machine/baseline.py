@@ -15,7 +15,7 @@ from h3run.model.modulation import AUDIO_TIME, FIRST_FRAME_TIME, VIDEO_TIME, tim
 from h3run.model.sequence import Latents, audio_rows, video_rows
 from h3run.model.text_encoder import TextEncoder
 from h3run.model.tokens import Tokenizer, Tokens, clause_input
-from h3run.model.vaes import encode_first_frame
+from h3run.model.vaes import encode_image
 from h3run.model.weights.lora import Loras
 from h3run.model.weights.tensors import Filler
 from h3run.progress import silent
@@ -47,7 +47,7 @@ class Baseline:
         head_input = Tokenizer(description.configs.folder).head_input
         texts = [encoder.encode([head_input(it), *map(clause_input, it.clauses)], silent) for it in branches]
         Filler(sources["vae"], device, torch.float32).fill(self._vae)
-        self._first_frame = video_rows(encode_first_frame(self._vae, branches[0].images[0]))
+        self._first_frame = video_rows(encode_image(self._vae, branches[0].images[0]))
         self._vae.to("cpu")
 
         kept = internals.full_precision_parts(self._transformer)

@@ -31,7 +31,7 @@ from h3run.model.model import Description, Model
 from h3run.model.profiles import DEFAULT_PROFILE, Profile, load_profile
 from h3run.model.sequence import video_rows
 from h3run.model.tensor_cache import TensorCache
-from h3run.model.vaes import encode_first_frame
+from h3run.model.vaes import encode_image
 from h3run.parallel.group import ALONE, FakeGroup
 from h3run.progress import Progress, Stage, silent
 from h3run.routing.layout import Layout
@@ -230,7 +230,7 @@ class _Bench:
         group, request, watch, steps = FakeGroup(0, processes), self.request, Stopwatch(model.hardware), []
         with model.hardware.running():
             texts = model.embedder.embed(self.tokens, (), silent)
-            first_frame = encode_first_frame(model.vaes.video, request.image)
+            first_frame = encode_image(model.vaes.video, request.image)
             branches = [
                 branch_of(model, it.layout, own, first_frame, group) for it, own in zip(self.tokens, texts, strict=True)
             ]

@@ -15,8 +15,8 @@ from h3run import limits
 from h3run.errors import InputError
 from h3run.media.frames import Pixels, Shown, at_our_rate, first_shown
 from h3run.media.video import Piece, SilentWriter, Sound, Soundtrack, opened
-from h3run.schedule.first_frame import Size, load_first_frame
 from h3run.schedule.grid import FPS
+from h3run.schedule.images import Size, load_image
 
 _AAC_SAMPLES = 1024  # from one packet to the next. Each covers twice as many
 _SETTLING_SAMPLES = 4 * _AAC_SAMPLES  # for a new encoder to choose the windows that the first one chose
@@ -104,7 +104,7 @@ def can_be_copied(video: Path, size: Size) -> bool:
 
 
 def _fitted(shown: Shown, size: Size) -> Pixels:
-    return np.asarray(load_first_frame(Image.fromarray(shown.pixels()), size))
+    return np.asarray(load_image(Image.fromarray(shown.pixels()), size))
 
 
 def _sound_seconds(video: Path) -> float:

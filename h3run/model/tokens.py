@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, Qwen2VLImageProcessorPil
 from h3run.files import json_sha256
 from h3run.routing.layout import Layout, audio_steps
 from h3run.schedule import grid
-from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.images import pixels_sha256
 
 _PICTURE_LABEL = "<Picture {}>: "
 _PROMPT_TAGS = (

@@ -164,7 +164,7 @@ class Vaes:
         return torch.autocast(self._video_filler.device.type, torch.float16, enabled=self.dtype == torch.float16)
 
 
-def encode_first_frame(vae: Any, image: Image.Image) -> Tensor:
+def encode_image(vae: Any, image: Image.Image) -> Tensor:
     """[1, channels, 1, height, width]: the posterior's mean, with no noise added."""
     pixels = torch.from_numpy(np.array(image)).to(vae.device).permute(2, 0, 1)[None, :, None] / 255
     pixels = (pixels - _by_channel(IMAGENET_MEAN, pixels)) / _by_channel(IMAGENET_STD, pixels)

@@ -17,8 +17,8 @@ from h3run.record.record import Record, parse_record
 from h3run.record.run_files import RunFiles, record_in
 from h3run.record.upgrade import FORMAT
 from h3run.routing.layout import audio_steps
-from h3run.schedule.first_frame import pixels_sha256
 from h3run.schedule.grid import slot_count
+from h3run.schedule.images import pixels_sha256
 
 _PNG_MARK = "h3run"
 _OVERLAY_MARK = "h3run's overlay of the pictures {}"

@@ -18,7 +18,7 @@ from h3run.record.run_files import RunFiles
 from h3run.routing.layout import Layout, audio_steps
 from h3run.routing.patch import Patch
 from h3run.schedule import grid
-from h3run.schedule.first_frame import load_first_frame, pixels_sha256
+from h3run.schedule.images import load_image, pixels_sha256
 from h3run.schedule.keys import clause_for, parse_keys
 from h3run.schedule.planner import plan_from
 from h3run.schedule.sections import sections_of
@@ -110,7 +110,7 @@ def _image(files: RunFiles, record: Record, name: str) -> Finding:
     if not (path := files.images[name]).is_file():
         return "not checked", f"{path.name} is not here"
     size = record.timeline.size(Defaults())
-    if pixels_sha256(load_first_frame(path, size, name)) != record.request.image_sha256s[name]:
+    if pixels_sha256(load_image(path, size, name)) != record.request.image_sha256s[name]:
         return "fails", "its pixels are not those that the model saw"
     return "holds", "its pixels are those that the model saw"
 

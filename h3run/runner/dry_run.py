@@ -14,7 +14,7 @@ from h3run.outputs.destination import Run, Saving
 from h3run.progress import Progress
 from h3run.runner.shot import Shot
 from h3run.runner.timelines import refuse_mistakes
-from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.images import pixels_sha256
 
 if TYPE_CHECKING:
     from h3run.runner.runner import Runner

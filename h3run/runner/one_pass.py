@@ -13,7 +13,7 @@ from h3run.media.video import Frames, Sound
 from h3run.model.memory.placement import Demand
 from h3run.model.model import Model
 from h3run.model.sequence import Branch
-from h3run.model.vaes import encode_first_frame
+from h3run.model.vaes import encode_image
 from h3run.parallel.group import Group
 from h3run.progress import Progress, Stage, silent
 from h3run.record.record import Part, Probed, StoredLayout
@@ -78,7 +78,7 @@ def make_pass(
             following = [branch for later in upcoming for branch in later.branches]
             texts = model.embedder.embed(tokens, following, progress)
         with watch.stage("condition"):
-            images = torch.cat([encode_first_frame(vaes.video, image) for image in tokens[0].images], dim=2)
+            images = torch.cat([encode_image(vaes.video, image) for image in tokens[0].images], dim=2)
             branches = [
                 branch_of(model, branch.layout, text, images, hardware.group)
                 for branch, text in zip(tokens, texts, strict=True)

@@ -12,7 +12,7 @@ from h3run.model.tokens import Tokens
 from h3run.routing.layout import Layout
 from h3run.runner.sampling import Sigmas, sigmas_of
 from h3run.runner.shot import Shot
-from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.images import pixels_sha256
 from h3run.schedule.keys import NO_KEYS
 from h3run.schedule.wording import TRAINED
 

@@ -44,7 +44,7 @@ from h3run.runner.shot import Shot, new_shot, warned
 from h3run.runner.store import PassStore, ReadOnlyStore, StoredPass
 from h3run.runner.take import take
 from h3run.runner.video import Video, parts_of, rendered
-from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.images import pixels_sha256
 from h3run.schedule.reading import TimelineSource
 
 _NO_BEARING_ON_TENSORS = dict.fromkeys(("patch_sha256", "profile", "processes"))  # embeddings and modulation tables

@@ -20,7 +20,7 @@ from h3run.record.run_files import RunFiles
 from h3run.schedule import grid
 from h3run.schedule.editing import with_cues
 from h3run.schedule.explain import describe_losses
-from h3run.schedule.first_frame import Size, check_first_frame, first_frame_notes, load_first_frame
+from h3run.schedule.images import Size, check_image, load_image, notes_on_image
 from h3run.schedule.plan import Plan
 from h3run.schedule.planner import plan_from, refuse_lost_input
 from h3run.schedule.reading import TimelineSource, load_timeline, place_of
@@ -46,7 +46,7 @@ class Shot:
     attempts: int = 1  # at each pass, until one follows its keys
     recorded: Record | None = None  # of a video that is made again
 
-    def check(self, strict: bool = False, check_image: Callable[..., None] = check_first_frame) -> "Shot":
+    def check(self, strict: bool = False, check_image: Callable[..., None] = check_image) -> "Shot":
         """Refuse what can be refused without the model. Unless `strict`, this is far quicker than planning."""
         with errors_in(self.place):
             sections = sections_of(self.timeline, self.kept_frames)
@@ -94,7 +94,7 @@ class Shot:
     def images(self) -> dict[str, Image.Image]:
         """The first frame and any last frame, as the model sees them."""
         with errors_in(self.place):
-            return {name: load_first_frame(image, self.size, name) for name, image in self.timeline.images.items()}
+            return {name: load_image(image, self.size, name) for name, image in self.timeline.images.items()}
 
     @property
     def first_frame(self) -> Image.Image:
@@ -132,7 +132,7 @@ class Shot:
     def image_notes(self) -> list[str]:
         names = {name: "picture that is kept" if self.kept and name == "first_frame" else name for name in self.images}
         given = self.timeline.images
-        return [note for name in names for note in first_frame_notes(given[name], self.size, names[name])]
+        return [note for name in names for note in notes_on_image(given[name], self.size, names[name])]
 
     @property
     def disk_bytes(self) -> int:

@@ -19,7 +19,7 @@ from h3run.record.verify import own_record
 from h3run.runner.shot import Shot
 from h3run.schedule import grid
 from h3run.schedule.editing import after_unknown_frames, extended, retaken, with_cues
-from h3run.schedule.first_frame import Size, load_first_frame, pixels_sha256
+from h3run.schedule.images import Size, load_image, pixels_sha256
 from h3run.schedule.reading import TimelineSource, load_timeline, place_of
 from h3run.schedule.sections import Section, sections_of
 from h3run.schedule.timeline import LEVELS, Cue, Defaults, Timeline
@@ -87,7 +87,7 @@ def recorded_image(video: Path, record: Record, name: str, given: Path | None = 
     path, size = given or RunFiles(video).images[name], record.timeline.size(Defaults())
     if given is None and not path.is_file():
         raise InputError(f"{path} is missing. Put it back, or give the original image as `{name}`", name)
-    if pixels_sha256(load_first_frame(path, size, name)) != record.request.image_sha256s.get(name):
+    if pixels_sha256(load_image(path, size, name)) != record.request.image_sha256s.get(name):
         raise InputError(f"{path} is not the {name.replace('_', ' ')} that {video.name} was made from", name)
     return path
 

@@ -10,7 +10,7 @@ from h3run.errors import InputError
 from h3run.outputs.manifest import numbered_lines, parse_line
 from h3run.outputs.naming import timeline_names
 from h3run.runner.shot import Shot
-from h3run.schedule.first_frame import check_first_frame
+from h3run.schedule.images import check_image
 from h3run.schedule.reading import beside, is_manifest, load_timeline
 from h3run.schedule.timeline import Defaults, Timeline
 
@@ -26,12 +26,12 @@ def read_shots(
     sources: Sequence[Path | None], defaults: Defaults, strict: bool, overrides: Mapping[str, Any]
 ) -> dict[str, Shot]:
     """By their videos' names. None is a timeline that the overrides give whole. Every mistake is reported."""
-    check_image, shots, mistakes = cache(check_first_frame), {}, []
+    check_once, shots, mistakes = cache(check_image), {}, []
     places: dict[str, str | None] = {}
     for place, read in _readers(sources, overrides):
         try:
             name, timeline, meta = read()
-            shots[name] = Shot(timeline.with_defaults(defaults), place, meta).check(strict, check_image)
+            shots[name] = Shot(timeline.with_defaults(defaults), place, meta).check(strict, check_once)
             if (earlier := places.setdefault(name.casefold(), place)) is not place:
                 raise InputError(f"{place}: its video, {name}, is that of {earlier} too. Give each its own id")
         except InputError as error:

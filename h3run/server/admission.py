@@ -14,7 +14,7 @@ from h3run.routing.patch import load_patch
 from h3run.runner.shot import Shot
 from h3run.runner.take import take
 from h3run.schedule import grid
-from h3run.schedule.first_frame import pixels_sha256
+from h3run.schedule.images import pixels_sha256
 from h3run.schedule.reading import load_timeline
 from h3run.schedule.sections import Section, sections_of
 from h3run.schedule.timeline import Defaults, Timeline

@@ -16,7 +16,7 @@ from h3run.loader.model_files import MINI
 from h3run.record.differences import differing_names
 from h3run.runner.take import identity_of
 from h3run.schedule import grid
-from h3run.schedule.first_frame import first_frame_notes, load_first_frame
+from h3run.schedule.images import load_image, notes_on_image
 from h3run.schedule.keys import KEYS, MOTIONS, PANS, PRESETS, TILTS
 from h3run.schedule.planner import plan
 from h3run.schedule.reading import load_timeline
@@ -83,11 +83,11 @@ def studio_api(queue: Queue, model: ModelInfo) -> APIRouter:
         def fitted() -> dict[str, Any]:
             size = load_timeline({"preset": "still"}, width=width, height=height).with_defaults(model.defaults)
             check_length(size)
-            image = load_first_frame(ImageFile(body), size.size(model.defaults))
+            image = load_image(ImageFile(body), size.size(model.defaults))
             image.save(content := io.BytesIO(), "PNG", compress_level=1)
             return {
                 "png": base64.b64encode(content.getvalue()),
-                "notes": first_frame_notes(ImageFile(body), image.size),
+                "notes": notes_on_image(ImageFile(body), image.size),
             }
 
         body = await request.body()

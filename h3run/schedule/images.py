@@ -26,7 +26,7 @@ _CHART = bytes(chain.from_iterable(product((20, 70, 130, 190, 240), repeat=3)))
 _ROUNDING_LEVELS = 2
 
 
-def load_first_frame(source: Path | Picture, size: Size, setting: str = "first_frame") -> Image.Image:
+def load_image(source: Path | Picture, size: Size, setting: str = "first_frame") -> Image.Image:
     """Upright sRGB, scaled to cover `size` and cropped to its centre. Errors name the `setting`."""
     with _opened(source, setting) as opened:
         image = _rgb(ImageOps.exif_transpose(opened))
@@ -42,13 +42,13 @@ def pixels_sha256(image: Image.Image) -> str:
     return hashlib.sha256(image.tobytes()).hexdigest()
 
 
-def check_first_frame(source: Path | Picture, size: Size, setting: str = "first_frame") -> None:
+def check_image(source: Path | Picture, size: Size, setting: str = "first_frame") -> None:
     """As far as its header tells."""
     with _opened(source, setting) as image:
         _covering(image.size, size, setting)
 
 
-def first_frame_notes(source: Path | Picture, size: Size, setting: str = "first_frame") -> list[str]:
+def notes_on_image(source: Path | Picture, size: Size, setting: str = "first_frame") -> list[str]:
     """What fitting the image to the video removes."""
     with _opened(source, setting) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
