@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import h3run
 from h3run.model.memory.ram import peak_ram_bytes
@@ -13,8 +14,8 @@ from h3run.runner import chain
 SCENE = {"first_frame": Path(__file__).parents[1] / "examples/lights.png", "prompt": "Lights."}
 
 
-def main() -> None:
-    steps, in_passes, make = int(sys.argv[1]) if sys.argv[1:] else 1000, [], chain.Chain._make
+def main(steps: str = "1000") -> None:
+    in_passes, make = [], chain.Chain._make
 
     def timed(*given: object) -> object:
         start = time.perf_counter()
@@ -22,7 +23,12 @@ def main() -> None:
         in_passes.append(time.perf_counter() - start)
         return made
 
-    chain.Chain._make = timed
+    with patch.object(chain.Chain, "_make", timed):
+        measure(int(steps), in_passes)
+
+
+def measure(steps: int, in_passes: list[float]) -> None:
+    """`in_passes` grows by each pass's seconds."""
     runner = h3run.Runner("mini", "cpu")
     for pass_frames in (124, 39, 22):
         shot = runner.start(**SCENE, pass_frames=pass_frames, reuse=False)
@@ -46,4 +52,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

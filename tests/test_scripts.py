@@ -8,7 +8,7 @@ import torch
 from support import ROOT, TINY, small
 
 import h3run
-from benchmarks import chain, evaluate, full_size, gpu, loading, manifest, mini, plan
+from benchmarks import attempts, chain, episode, evaluate, full_size, gpu, loading, manifest, mini, plan
 from training import __main__ as training
 from training import examples, transformer
 
@@ -34,6 +34,9 @@ def test_the_cpu_benchmarks_run(capsys, tmp_path):
     mini.count_reversals("mini", "exact", trials=1)
     mini.measure_held("mini", "W", views=1)
     manifest.main([3])
+    episode.main("2")
+    (play := tmp_path / "play.jsonl").write_text('{"segments": [{"start": 0, "end": 0.5, "keys": "J"}]}')
+    attempts.main(str(play), "1")
     evaluate.main(str(ROOT / "tests/fixtures/format-1/chained.mp4"), "1")
     printed = capsys.readouterr().out
     for words in (
@@ -45,6 +48,8 @@ def test_the_cpu_benchmarks_run(capsys, tmp_path):
         "1 views: 1 pass",
         "3 lines: the first run starts",
         "1 s of video:",
+        "after 2 steps",
+        "4 attempts, 1 shots",
     ):
         assert words in printed
 
