@@ -23,7 +23,11 @@ class Document(BaseModel):
     """A part of a file that people write: field names in any letter case, and no unknown ones."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, validate_by_name=True, use_attribute_docstrings=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_by_name=True,
+        defer_build=True,  # a command uses few of the documents that it imports
     )
 
     OTHER_NAMES: ClassVar[Mapping[str, str]] = {}
@@ -41,6 +45,12 @@ class Document(BaseModel):
                 raise ValueError(f"unknown field {unknown!r:.60}; did you mean {meant!r}?")
             raise ValueError(f"unknown field {unknown!r:.60}; the fields here are {', '.join(valid)}")
         return fields
+
+
+class Described(Document):
+    """A document whose fields' docstrings are shown to users. Reading them slows its import."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 def lower_names(fields: Mapping[Any, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from h3run.resources import PACKAGE, shipped
 COMPUTING = (
     *("model/", "routing/", "loader/", "parallel/group.py", "internals.py", "media/video.py"),
     *("runner/one_pass.py", "runner/request.py", "runner/sampling.py", "runner/noise.py", "runner/store.py"),
-    *("schedule/grid.py", "schedule/keys.py", "schedule/wording.py", "configs/pin.toml", "configs/profiles.toml"),
+    *("schedule/grid.py", "schedule/keys.py", "configs/pin.toml", "configs/profiles.toml"),
 )
 _PACKAGES = (
     *("torch", "diffusers", "transformers", "tokenizers", "safetensors", "accelerate", "huggingface_hub"),

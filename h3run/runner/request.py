@@ -13,8 +13,7 @@ from h3run.routing.layout import Layout
 from h3run.runner.sampling import Sigmas, sigmas_of
 from h3run.runner.shot import Shot
 from h3run.schedule.images import pixels_sha256
-from h3run.schedule.keys import NO_KEYS
-from h3run.schedule.wording import TRAINED
+from h3run.schedule.keys import NO_KEYS, clause_for
 
 _NEGATIVE_PROMPT = " "
 
@@ -55,7 +54,8 @@ def request_of(model: Model, shot: Shot, index: int = 0, image: Image.Image | No
     prompt, clauses, frames = planned.prompt, tuple(shot.plan.clauses_of(index)), planned.pass_frames
     texts = [(prompt, clauses)]
     if timeline.cfg_scale != 1:
-        texts.append((_NEGATIVE_PROMPT, ((timeline.wording or TRAINED).clause(NO_KEYS),) * len(clauses)))
+        still = timeline.wording.clause(NO_KEYS) if timeline.wording else clause_for(NO_KEYS)
+        texts.append((_NEGATIVE_PROMPT, (still,) * len(clauses)))
     last_frame = shot.images.get("last_frame") if index == shot.plan.passes - 1 else None
     branches = [model.tokenizer.branch(text, image, own_clauses, frames, last_frame) for text, own_clauses in texts]
     for branch in () if shot.recorded else branches:  # what an earlier release made can be made again

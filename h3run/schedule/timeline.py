@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Protocol, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from h3run import limits
-from h3run.documents import Document
+from h3run.documents import Described, Document
 from h3run.schedule import grid
 from h3run.schedule.keys import KEYS, PRESETS, format_keys, parse_keys, preset_hint, preset_name
 from h3run.schedule.wording import GivenWording
@@ -136,7 +136,7 @@ PassFrames = Annotated[
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), _NUMBER]
 
 
-class Segment(Document):
+class Segment(Described):
     """Keys held from `start` up to, but not including, `end`."""
 
     OTHER_NAMES = MappingProxyType({"from": "start", "begin": "start", "to": "end", "stop": "end", "action": "keys"})
@@ -161,7 +161,7 @@ class Defaults(Document):
     steps: Steps = 50
 
 
-class _Settings(Document):
+class _Settings(Described):
     json_schema: Annotated[str | None, Field(alias="$schema", exclude=True)] = None
     """For editors only."""
     prompt: Prompt | None = None
@@ -181,7 +181,7 @@ class _Settings(Document):
     """A multiple of 32: 480 unless the model has its own default."""
 
 
-class Actions(Document):
+class Actions(Described):
     """What is done, at exactly one level: preset, segments, frames, slots or clauses."""
 
     num_frames: Annotated[int, _NUMBER, AfterValidator(_valid_pass_length)] | None = None
@@ -258,7 +258,7 @@ class Actions(Document):
         return self
 
 
-class Cue(Document):
+class Cue(Described):
     """A new pass starts here. With nothing but `at`, that is all that it does."""
 
     OTHER_NAMES = MappingProxyType(dict.fromkeys(("time", "start", "seconds"), "at") | {"text": "prompt"})

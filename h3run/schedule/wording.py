@@ -14,10 +14,9 @@ Phrase = Annotated[str | None, Field(max_length=limits.CLAUSE_CHARACTERS)]
 
 
 class Wording(Document):
-    """The phrases that differ from the trained ones. Each may hold {subject} and {pronoun}."""
+    """The phrases that differ from the trained ones. configs/wordings/trained.toml says what each is for."""
 
     template: Phrase = None
-    """Trained: "{subject} {motion}, camera {camera}"."""
     subject: Phrase = None
     pronoun: Phrase = None
     conjunction: Phrase = None
@@ -33,9 +32,7 @@ class Wording(Document):
     tilt_up: Phrase = None
     tilt_down: Phrase = None
     follows: Phrase = None
-    """For the camera, when there is a motion and no turn."""
     steady: Phrase = None
-    """For the camera, when there is neither."""
 
     def clause(self, keys: KeyState) -> str:
         return _clause(self, keys)
@@ -74,4 +71,3 @@ def _phrases_by_name(given: Any) -> Any:
 
 
 GivenWording = Annotated[Wording, BeforeValidator(_phrases_by_name, json_schema_input_type=Wording | str)]
-TRAINED = Wording()

@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from h3run.documents import Document
+from h3run.documents import Described
 
 
-class Criteria(Document):
+class Criteria(Described):
     """Speeds are in picture widths a second. For walking they are the near scenery's growth a second."""
 
     least_turn: float = Field(0.02, gt=0)
