@@ -109,6 +109,14 @@ def test_a_bad_step_is_refused(runner, misuse, words):
         misuse(runner.start(**SCENE))
 
 
+def test_a_step_that_the_timeline_could_not_hold_is_refused_and_the_rest_can_be_saved(runner, monkeypatch, tmp_path):
+    monkeypatch.setattr("h3run.limits.SEGMENTS", 2)
+    (shot := runner.start(**SCENE, pass_frames=22)).step("W", 0.25)
+    with pytest.raises(h3run.InputError, match="2 key states"):
+        shot.step(as_array([(6, "W"), (6, "J")]))
+    assert shot.save(tmp_path).read_record().plan.num_frames == 6
+
+
 def test_a_video_in_memory_is_judged_and_extended_and_its_actions_are_input(runner, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     video = runner.render(small(slots=["W", "W", "J+F", "", "S+D", "K", "K"]))

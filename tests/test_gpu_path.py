@@ -69,6 +69,7 @@ def as_on_a_gpu(runner, **forms):
     return runner
 
 
+@pytest.mark.slow
 def test_the_triton_merge_is_right_in_the_interpreter():
     """In a new process, not a forked one: Triton reads the variable as it is imported."""
     pytest.importorskip("triton")

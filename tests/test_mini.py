@@ -100,6 +100,7 @@ def test_the_seam_ratio_sees_a_step_between_patches():
     assert seam_ratio(slope + slope // 32 * 2) == 3
 
 
+@pytest.mark.slow
 def test_the_wheel_is_whole_away_from_the_checkout(tmp_path):
     assert run_process([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT).code == 0
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -249,7 +249,11 @@ def test_a_stored_record_of_format_2_opens_whole_verifies_and_replays(cli):
     del stored["record_sha256"]
     assert within(stored | {"format": 3, "upgraded_from": 2}, files.read_record().model_dump(mode="json"))
     assert list(statuses(files.video).values()) == ["holds"] * 5 + ["not checked"]
-    assert cli("replay", files.video, "--out", "again.mp4", "--json").json["status"] == "ok"
+    # It was made by an earlier mini.
+    for command in (["replay", files.video], ["extend", files.video, "--at", 0.5]):
+        command += ["--out", f"{command[0]}.mp4"]
+        assert "--allow-different-weights" in cli(*command).err
+        assert cli(*command, "--allow-different-weights").code == cli("verify", command[-1]).code == 0
 
 
 def test_a_stored_record_of_format_1_replays(cli):

@@ -316,6 +316,7 @@ def chosen(page):
     return page.locator('#takes [aria-current="true"]').get_attribute("data-id")
 
 
+@pytest.mark.slow
 def test_played_keys_become_a_video_and_a_retake_keeps_its_start(server, page):
     from playwright.sync_api import expect
 

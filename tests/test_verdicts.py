@@ -85,6 +85,7 @@ def filmed(*parts):
         ((("W", 28), ("WJ", 20)), "also pans left"),
     ],
 )
+@pytest.mark.slow
 def test_what_was_asked_must_happen_throughout_and_alone(tmp_path, parts, words):
     keys = max(parts, key=lambda part: part[1])[0]
     [stretch] = h3run.evaluate(write_video(tmp_path / "v.mp4", filmed(*parts)), segments((0, 2, keys))).stretches

@@ -88,12 +88,13 @@ class Episode:
 
         `prompt` holds from this step on, and `event` for its first pass. A step that fails changes nothing.
         """
-        if len(self._steps) == limits.CUES:
-            raise InputError(f"an episode is limited to {limits.CUES:,} steps. Save this one, and start another")
         frames, earlier = self.num_frames, self._steps[-1] if self._steps else None
         scene = earlier.scene if earlier else self._settings["prompt"]
         cue = validate(Cue, {"at": cue_at(frames).at, "prompt": prompt, "event": event})
         step = _Step(cue, segments_from(_actions(keys, seconds), frames), prompt or scene)
+        if len(self._steps) == limits.CUES or sum(len(it.segments) for it in (*self._steps, step)) > limits.SEGMENTS:
+            most = f"{limits.CUES:,} steps and {limits.SEGMENTS:,} key states"
+            raise InputError(f"an episode is limited to {most}. Save this one, and start another")
         # Alone, a step is planned as it is among the others, and in a time that does not grow with them.
         image = last_shown(earlier.passes[-1], earlier.last_pass) if earlier and earlier.last_pass else self.first_frame
         timeline = self._timeline_of([step], prompt=scene, first_frame=image)
