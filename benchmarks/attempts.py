@@ -34,10 +34,11 @@ def main(path: str, shots: str = "20", model: str = "mini") -> None:
     for attempts in (1, 4):
         passed, planned, made, scores = 0, 0, 0, []
         for trial in range(int(shots)):
-            scene = {"prompt": SHORT_PROMPT, "first_frame": start_view(trial), "seed": 2000 + trial}
+            scene: dict[str, Any] = {"prompt": SHORT_PROMPT, "first_frame": start_view(trial), "seed": 2000 + trial}
             video = runner.render(shot_of(timelines, trial), attempts=attempts, **scene)
             passed += h3run.evaluate(video).verdict == "pass"
             scores.append(path_score(video))
+            assert video.record
             planned += video.record.plan.passes
             made += sum(len(it.attempts) or 1 for it in video.record.result.passes)
         miss, drift = (statistics.median(getattr(it, name) for it in scores) for name in ("worst_miss", "drift"))

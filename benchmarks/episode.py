@@ -5,19 +5,20 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import h3run
 from h3run.model.memory.ram import peak_ram_bytes
 from h3run.runner import chain
 
-SCENE = {"first_frame": Path(__file__).parents[1] / "examples/lights.png", "prompt": "Lights."}
+SCENE: dict[str, Any] = {"first_frame": Path(__file__).parents[1] / "examples/lights.png", "prompt": "Lights."}
 
 
 def main(steps: str = "1000") -> None:
     in_passes, make = [], chain.Chain._make
 
-    def timed(*given: object) -> object:
+    def timed(*given: Any) -> object:
         start = time.perf_counter()
         made = make(*given)
         in_passes.append(time.perf_counter() - start)
