@@ -125,6 +125,7 @@ def test_a_job_tells_of_a_pass_that_still_fails_and_its_attempts_go_with_it(runn
     send(2).raise_for_status()
     job = make_next(queue, runner).id
     assert "after 2 attempts" in client.get(f"/v1/videos/{job}").json()["notes"][-1]
+    client.delete(f"/v1/videos/{send(1).json()['id']}").raise_for_status()  # which drops what no job needs
     assert len(list(queue.own_folder.rglob("*.safetensors"))) == 2
     client.delete(f"/v1/videos/{job}").raise_for_status()
     assert not list(queue.own_folder.rglob("*.safetensors"))
