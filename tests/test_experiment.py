@@ -74,6 +74,7 @@ def test_every_shipped_experiment_can_be_planned(experiment, cli, name):
 
 
 @pytest.mark.parametrize("name", ["pan-reversal", "profiles", "lost-turn"])
+@pytest.mark.slow
 def test_shipped_experiments_of_each_kind_run(experiment, tmp_path, name):
     results = experiment(name, "--seed", 0, "--width", 64, "--height", 32).json
     assert len(results["arms"]) > 1 and (tmp_path / results["report"]).is_file()
@@ -250,6 +251,7 @@ def test_a_bad_experiment_is_refused(experiment, tmp_path, more, words):
 
 
 @pytest.mark.parametrize("embedded", [True, False])
+@pytest.mark.slow
 def test_the_report_in_a_browser(experiment, browser, tmp_path, monkeypatch, embedded):
     from playwright.sync_api import expect
 

@@ -79,6 +79,7 @@ def test_a_cut_finds_its_frame_on_either_side_of_a_join(runner, tmp_path):
         assert (last_kept_frame(video, kept / 24) == frames[kept - 1]).all()
 
 
+@pytest.mark.slow
 def test_twenty_retakes_lose_no_more_than_one_and_never_click(runner, tones, tmp_path):
     first = take = runner.generate(small(slots=["W"] * 12, steps=1), tmp_path / "0.mp4")
     for index in range(1, 21):

@@ -84,8 +84,12 @@ def case_error(runner, name):
     [
         fl2va,
         comfyui,
-        pytest.param(lambda folder: owners("FL2VA", folder), marks=needs_owners_files, id="MiniMax's own"),
-        pytest.param(lambda folder: owners("comfy", folder), marks=needs_owners_files, id="ComfyUI's own"),
+        pytest.param(
+            lambda folder: owners("FL2VA", folder), marks=[needs_owners_files, pytest.mark.slow], id="MiniMax's own"
+        ),
+        pytest.param(
+            lambda folder: owners("comfy", folder), marks=[needs_owners_files, pytest.mark.slow], id="ComfyUI's own"
+        ),
     ],
 )
 @pytest.mark.usefixtures("real_sound")

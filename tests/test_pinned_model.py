@@ -303,6 +303,7 @@ def test_turbo_takes_8_steps_and_its_pinned_alpha(hub, compact, tmp_path):
 
 
 @pytest.mark.usefixtures("no_measuring")
+@pytest.mark.slow
 def test_the_profiles_experiment_runs_compact_and_turbo_where_they_are_at_hand(hub, compact, cli, monkeypatch):
     monkeypatch.setattr("h3run.experiment.conduct.is_full_size", lambda _: True)
     flags = [

@@ -350,6 +350,7 @@ def test_played_keys_become_a_video_and_a_retake_keeps_its_start(server, page):
     assert saving.value.path().read_bytes() == (server.out / f"{chosen(page)}.mp4").read_bytes()
 
 
+@pytest.mark.slow
 def test_bars_are_edited_by_pointer_and_keyboard_and_a_reload_keeps_them(page):
     from playwright.sync_api import expect
 
@@ -413,6 +414,7 @@ def proxy_to(server):
             proxy.shutdown()
 
 
+@pytest.mark.slow
 def test_behind_a_proxy_the_studio_works_at_an_allowed_name_and_says_so_at_another(server, page):
     from playwright.sync_api import expect
 

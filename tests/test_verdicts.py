@@ -133,6 +133,7 @@ def judged(measured, *parts):
 
 
 @pytest.mark.parametrize("lag", [0, 6])
+@pytest.mark.slow
 def test_short_presses_are_judged_after_the_lag_and_each_reversed_one_fails(lag):
     measured = played(lag, *PRESSES, ("", 8))
     stretches, found = judged(measured, *PRESSES, ("", 8))
