@@ -90,10 +90,11 @@ def check_work(timeline: Timeline, kept_frames: int = 0, attempts: int = 1) -> N
 
 def _add(queue: Queue, model: ModelInfo, shot: Shot, parent: str | None, write: Callable[[JobFolder], None]) -> Entry:
     if shot.has_written_clauses and (configs := queue.worker_state.get("configs")):
+        rules = load_patch(model.patch).rules
         for index, planned in enumerate(shot.plan.chain):
             texts = planned.prompt, shot.first_frame, shot.plan.clauses_of(index)
             tokens = _tokenizer(Path(configs)).branch(*texts, planned.pass_frames)
-            tokens.layout.check_clauses(load_patch(model.patch).rules)
+            tokens.layout.check_clauses(rules)
     name, plan = f"video_{secrets.token_hex(12)}", shot.plan
     settings = shot.timeline.model_dump(mode="json", include={"steps", "cfg_scale"})
     prompts = [(planned.frames, planned.prompt) for planned in plan.chain]
